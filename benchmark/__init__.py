@@ -1,0 +1,1 @@
+"""Tools around the two training scripts: sweeps, reports, timing and the planning studies."""
