@@ -52,8 +52,8 @@ DMC_TASKS = tuple(_DMC_ROWS)
 
 # SCORES[suite][column][task] is a mean raw score.
 SCORES: dict[str, dict[str, dict[str, float]]] = {
-    suite: {column: {task: row[i] for task, row in rows.items()} for i, column in enumerate(columns)}
-    for suite, columns, rows in [("atari", _ATARI_COLUMNS, _ATARI_ROWS), ("dmc", _DMC_COLUMNS, _DMC_ROWS)]
+    "atari": {name: {game: row[i] for game, row in _ATARI_ROWS.items()} for i, name in enumerate(_ATARI_COLUMNS)},
+    "dmc": {name: {task: row[i] for task, row in _DMC_ROWS.items()} for i, name in enumerate(_DMC_COLUMNS)},
 }
 
 # AGGREGATES[suite][column][metric] as printed in Tables 1 and 2 of [FNC]; on Atari, 1.0 is human.
