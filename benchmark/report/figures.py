@@ -30,7 +30,8 @@ WINDOWS = 40  # training returns are averaged over this many equal parts of a ru
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 DASHES = ("-", "--", ":", "-.")
 MARKERS = "osD^"
-STEPS = FuncFormatter(lambda value, _: f"{value / 1000:g}k" if abs(value) >= 1000 else f"{value:g}")
+ROUND = (1, 2, 5)  # distances between ticks
+THOUSANDS = FuncFormatter(lambda value, _: f"{value / 1000:g}k" if abs(value) >= 1000 else f"{value:g}")
 styled = matplotlib.rc_context(
     {
         "font.size": 9,
@@ -127,7 +128,7 @@ def learning_curve(comparison: Comparison, looks: Styles) -> Figure | None:
     for method, curve in curves.items():
         _line(axes, np.array(list(curve)), list(curve.values()), looks[method])
     axes.set(xlabel="Agent steps", ylabel=f"{SUITES[comparison.suite].unit} (IQM)", xlim=(0, None))
-    axes.xaxis.set_major_formatter(STEPS)
+    axes.xaxis.set_major_formatter(THOUSANDS)
     _legend(figure, curves, looks)
     return figure
 
@@ -173,10 +174,10 @@ def task_curves(methods: Sequence[Method], tag: str, looks: Styles) -> Figure | 
         for method, seeds in curves[task].items():
             _line(axes, *across_seeds(seeds), looks[method])
         axes.set(title=task, xlim=(0, None), ylabel="" if index % columns else CURVES[tag][1])
-        axes.xaxis.set(major_locator=MaxNLocator(3, steps=[1, 2, 5]), major_formatter=STEPS)
-        axes.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5]))
+        axes.xaxis.set(major_locator=MaxNLocator(3, steps=ROUND), major_formatter=THOUSANDS)
+        axes.yaxis.set_major_locator(MaxNLocator(5, steps=ROUND))
         if max(map(abs, axes.get_ylim())) >= 5000:
-            axes.yaxis.set_major_formatter(STEPS)
+            axes.yaxis.set_major_formatter(THOUSANDS)
     for axes in panels[len(curves) :]:
         axes.remove()
     _label_below(figure, "Agent steps")
@@ -219,7 +220,7 @@ def _intervals(axes: Axes, rows: Sequence[tuple[dict, Estimate]]) -> None:
             axes.hlines(row, low, high, color=look["color"], alpha=0.4, linewidth=9)
         axes.plot(value, row, **look)
     axes.set(ylim=(len(rows) - 0.3, -0.7), yticks=[], xmargin=0.1)
-    axes.xaxis.set_major_locator(MaxNLocator(4))
+    axes.xaxis.set_major_locator(MaxNLocator(4, steps=ROUND))
     axes.tick_params(axis="y", length=0)
     axes.grid(False, axis="y")
     axes.spines["left"].set_visible(False)
@@ -230,8 +231,12 @@ def _label_below(figure: Figure, text: str) -> None:
 
 
 def _legend(figure: Figure, methods: Iterable[Method], looks: Styles) -> None:
-    """A legend above the panels, in as many columns as fit."""
+    """A legend beside a single panel, or above several in as many columns as fit."""
     handles = {f" {method.label}": Line2D([], [], **looks[method]) for method in methods}  # a leading _ would hide it
-    columns = max(1, int(figure.get_figwidth() / (0.6 + 0.07 * max(map(len, handles)))))
-    anchor = (0.5, 1 + 0.15 / figure.get_figheight())
+    if len(figure.axes) == 1:
+        figure.legend(handles.values(), handles, loc="center left", bbox_to_anchor=(1, 0.5))
+        return
+    most = max(1, int(figure.get_figwidth() / (0.6 + 0.07 * max(map(len, handles)))))
+    columns = math.ceil(len(handles) / math.ceil(len(handles) / most))  # rows of about equal length
+    anchor = (0.5, 1 + 0.2 / figure.get_figheight())
     figure.legend(handles.values(), handles, loc="lower center", bbox_to_anchor=anchor, ncols=columns)

@@ -154,7 +154,8 @@ _BENCHMARK_TASKS = {_spelling(task): (suite, task) for suite, tasks in BENCHMARK
 
 def _number(value: Any) -> float:
     if type(value) not in (int, float) or not math.isfinite(value):
-        raise ValueError(f"{json.dumps(value)[:40]} is not a finite number")
+        hint = "; numbers take no quotes" if isinstance(value, str) else ""
+        raise ValueError(f"{json.dumps(value)[:40]} is not a finite number{hint}")
     return float(value)
 
 
