@@ -1,6 +1,7 @@
 """The maze study's network, agent and models."""
 
 import random
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -113,3 +114,12 @@ def test_the_forward_model_starts_ignorant_and_learns_the_real_transitions():
 def test_an_unfinished_run_counts_as_max_steps_and_says_so(capsys):
     assert maze.total_steps(maze.Args(max_steps=10), "replay", 1, seed=0) == 10
     assert "stopped after 0 episodes" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("method", "model"), [("replay", maze.Replay), ("forward Dyna", maze.ForwardModel)])
+def test_an_agent_learns_only_by_planning_with_its_own_model(method, model, monkeypatch):
+    spy = Mock(return_value=[30, 20])
+    monkeypatch.setattr(algorithm, "run", spy)
+    assert maze.total_steps(maze.Args(episodes=2), method, 7, seed=0) == 50
+    assert type(spy.call_args.args[2]) is model
+    assert (spy.call_args.kwargs["planning_steps"], spy.call_args.kwargs["learn_online"]) == (7, False)

@@ -136,14 +136,23 @@ def test_q_learning_with_replay_finds_the_optimal_values():
     assert [max(values) for values in agent.q] == pytest.approx([0.25, 0.5, 1, 0])
 
 
-def test_each_method_plans_with_its_own_model(monkeypatch):
-    monkeypatch.setattr(algorithm, "run", lambda env, agent, model, rng, **options: (type(model), env.slip))
-    chosen = {method: four_rooms.dyna(four_rooms.Args(), method, 0.3, seed=0) for method in four_rooms.METHODS}
-    assert chosen == {
-        "replay": (Replay, 0.3),
-        "forward Dyna": (ForwardModel, 0.3),
-        "backward Dyna": (BackwardModel, 0.3),
+def test_each_curve_comes_from_its_own_agent_model_and_rooms(monkeypatch):
+    spy = Mock(return_value=[1])
+    monkeypatch.setattr(algorithm, "run", spy)
+    args = four_rooms.Args(num_seeds=1, depths=(3,), dyna_episodes=1, planning_steps=7, slip=0.3)
+    labels = [curve[:2] for curve in four_rooms.measure(args)]
+    runs = [(type(run.args[2]), run.args[0].slip, run.kwargs["planning_steps"]) for run in spy.call_args_list]
+    assert dict(zip(labels, runs, strict=True)) == {
+        ("search", "search"): (ForwardModel, 0, 0),
+        ("deterministic", "replay"): (Replay, 0, 7),
+        ("deterministic", "forward Dyna"): (ForwardModel, 0, 7),
+        ("deterministic", "backward Dyna"): (BackwardModel, 0, 7),
+        ("stochastic", "replay"): (Replay, 0.3, 7),
+        ("stochastic", "forward Dyna"): (ForwardModel, 0.3, 7),
+        ("stochastic", "backward Dyna"): (BackwardModel, 0.3, 7),
     }
+    _, searcher, model, _ = spy.call_args_list[0].args
+    assert (searcher.depth, searcher.model) == (3, model)
 
 
 def test_learning_curves_average_over_windows_including_a_short_last_one(monkeypatch):
