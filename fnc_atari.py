@@ -48,6 +48,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from datetime import datetime
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -298,14 +299,14 @@ class Atari(gym.Env):
 class Player:
     """Plays numbered games, keeping the frame stack and the raw score. A game's number and actions replay it."""
 
-    def __init__(self, env: gym.Env, seed: Sequence[int], game: int = 0) -> None:
+    def __init__(self, env: gym.Env, seed: Sequence[int], episode: int = 0) -> None:
         self.env, self.seed = env, seed
-        self.start(game)
+        self.start(episode)
 
-    def start(self, game: int) -> None:
-        frame, _ = self.env.reset(seed=int(np.random.default_rng([*self.seed, game]).integers(2**32)))
+    def start(self, episode: int) -> None:
+        frame, _ = self.env.reset(seed=int(np.random.default_rng([*self.seed, episode]).integers(2**32)))
         self.state = np.stack([np.zeros_like(frame)] * (STACK - 1) + [frame])
-        self.game, self.score, self.over = game, 0.0, False
+        self.episode, self.score, self.over = episode, 0.0, False
         self.actions: list[int] = []
 
     def step(self, action: int) -> tuple[float, bool]:
@@ -320,10 +321,10 @@ class Player:
         return min(max(float(reward), -1.0), 1.0), terminal
 
     def state_dict(self) -> dict[str, Any]:
-        return {"game": self.game, "actions": self.actions}
+        return {"episode": self.episode, "actions": self.actions}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.start(saved["game"])
+        self.start(saved["episode"])
         for action in saved["actions"]:
             self.step(action)
 
@@ -331,6 +332,12 @@ class Player:
 # ---- Networks ----
 
 Activations = dict[nn.Module, Tensor]  # a forward pass notes each hidden layer's output here, for DNR
+
+
+def as_input(images: Tensor, precision: str) -> Tensor:
+    """Pixels in 0-255 -> numbers in 0-1, in the type and the memory layout that convolve fastest."""
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    return (images / 255).to(dtype, memory_format=torch.channels_last)
 
 
 class Conv(nn.Conv2d):
@@ -440,7 +447,7 @@ class QNetwork(nn.Module):
     def __init__(self, args: Args, n_actions: int) -> None:
         super().__init__()
         self.spr = args.spr_weight > 0
-        self.dtype = torch.bfloat16 if args.precision == "bf16" else torch.float32
+        self.precision = args.precision
         self.register_buffer("support", torch.linspace(-args.v_max, args.v_max, args.n_atoms), persistent=False)
         self.encoder = make_encoder(args)
         latent = self.encoder(torch.zeros(1, STACK, SIZE, SIZE), {})
@@ -458,7 +465,7 @@ class QNetwork(nn.Module):
 
     def encode(self, pixels: Tensor, seen: Activations) -> Tensor:
         """(B, 4, 84, 84) in 0-255 -> (B, channels, height, width)"""
-        latent = self.encoder((pixels / 255).to(self.dtype, memory_format=torch.channels_last), seen)
+        latent = self.encoder(as_input(pixels, self.precision), seen)
         return rescale(latent) if self.spr else latent
 
     def logits(self, latent: Tensor) -> Tensor:
@@ -486,7 +493,7 @@ class QNetwork(nn.Module):
         pairs = [module for module in self.modules() if isinstance(module, ResidualBlock | TransitionModel)]
         readers: dict[nn.Module, list[Any]] = {pair.conv0: [pair.conv1] for pair in pairs}
         if isinstance(self.encoder, PlainEncoder):
-            readers |= {conv: [following] for conv, following in zip(self.encoder, self.encoder[1:], strict=False)}
+            readers |= {conv: [following] for conv, following in pairwise(self.encoder)}
             readers[self.encoder[-1]] = [self.projection] + ([self.transition.conv0] if self.spr else [])
         readers[self.projection] = [self.advantage, self.value] + ([self.predictor] if self.spr else [])
         return readers
@@ -576,14 +583,13 @@ class ReplayBuffer:
 
     def state_dict(self) -> dict[str, Any]:
         names = ("frames", "actions", "rewards", "terminals", "ages", "priorities")
-        # Through NumPy, because saving a slice of a tensor would save its empty slots too.
-        filled = {name: torch.from_numpy(getattr(self, name)[: self.count].cpu().numpy()) for name in names}
-        return {"filled": filled, "count": self.count, "age": self.age, "max_priority": self.max_priority}
+        slots = {name: head(getattr(self, name), self.count) for name in names}
+        return {"count": self.count, "age": self.age, "max_priority": self.max_priority, "slots": slots}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.count, self.age = saved["count"], saved["age"]
         self.max_priority.copy_(saved["max_priority"])
-        for name, values in saved["filled"].items():
+        for name, values in saved["slots"].items():
             getattr(self, name)[: self.count].copy_(values)
 
 
@@ -661,6 +667,12 @@ def dormancy_scores(activations: Tensor) -> Tensor:
     """Eq. 8: each neuron's mean activation over its layer's. Neurons, or channels, lie along dimension 1."""
     means = activations.float().abs().mean([0, *range(2, activations.dim())])
     return means / (means.mean() + 1e-9)
+
+
+def dormant_ratios(network: nn.Module, seen: Activations, threshold: float) -> dict[str, float]:
+    names = {layer: name for name, layer in network.named_modules()}
+    dormant = {names[layer]: dormancy_scores(output) <= threshold for layer, output in seen.items()}
+    return {f"dormant_ratio/{name}": mask.float().mean().item() for name, mask in dormant.items()}
 
 
 def effective_rank(activations: Tensor) -> Tensor:
@@ -837,11 +849,7 @@ class Agent:
         with own_random_numbers(step, self.args.device):
             batch = replay.sample(self.args.batch_size, *self.schedule(step))
         seen = self.online.activations(batch.states[0], batch.actions[0], everywhere=True)
-        ratios = {
-            f"dormant_ratio/{name}": (dormancy_scores(seen[layer]) <= self.args.dormant_threshold).float().mean().item()
-            for name, layer in self.online.named_modules()
-            if layer in seen
-        }
+        ratios = dormant_ratios(self.online, seen, self.args.dormant_threshold)
         rank = effective_rank(seen[self.online.projection]).item()
         return {"dormant_ratio": ratios["dormant_ratio/projection"], "effective_rank": rank, **ratios}
 
@@ -896,7 +904,7 @@ def train(args: Args, make_env: MakeEnv = Atari) -> dict[str, Any]:
                 if not terminal:
                     replay.add_last_frame(player.state[-1])
                 run.log("charts", {"episodic_return": player.score, "episodic_length": len(player.actions)})
-                player.start(player.game + 1)
+                player.start(player.episode + 1)
             if is_due(step + 1, args.log_interval) and step >= args.learning_starts:
                 run.log("charts", {"SPS": run.speed(), "epsilon": epsilon(step, args)})
                 run.log("losses", losses)
@@ -915,7 +923,7 @@ def replay_shape(args: Args) -> tuple[int, int, int]:
 def evaluate(agent: Agent, make_env: MakeEnv, each_step: Callable[[], None], video: str | None = None) -> list[float]:
     """The raw scores of whole games, played side by side so that the network sees one batch a step."""
     args = agent.args
-    players = [Player(make_env(args), seed=(args.seed, 1), game=game) for game in range(args.eval_episodes)]
+    players = [Player(make_env(args), seed=(args.seed, 1), episode=i) for i in range(args.eval_episodes)]
     with own_random_numbers(args.seed, args.device), tqdm(desc="evaluating", total=len(players), leave=False) as bar:
         while playing := [player for player in players if not player.over]:
             each_step()
@@ -924,14 +932,13 @@ def evaluate(agent: Agent, make_env: MakeEnv, each_step: Callable[[], None], vid
             for player, action in zip(playing, actions, strict=True):
                 player.step(action)
     if video and args.capture_video:
-        save_video(Path(str(args.run_dir), video), Player(players[0].env, players[0].seed), players[0].actions, 15)
+        save_video(Path(str(args.run_dir), video), players[0], fps=15)
     return [player.score for player in players]
 
 
 # ---- Plumbing. The algorithm ends here. ----
 
 SUITE = "atari"
-PACKAGES = ("torch", "numpy", "gymnasium", "ale-py")
 POSITIVE = """total_timesteps max_episode_steps n_step_start n_step impala_channels hidden_size n_atoms v_max batch_size
     updates_per_step learning_rate adam_eps tau target_network_frequency spr_steps buffer_size log_interval"""
 FRACTIONS = "dnr_beta reset_keep gamma_start gamma tau priority_exponent priority_correction end_e eval_epsilon"
@@ -962,6 +969,10 @@ def spelling(env_id: str) -> str:
 def describe(args: Args) -> str:
     slow = args.device == "cpu" and args.encoder == "impala"
     return "At full size a CPU needs days. --preset fnc-small takes hours, and --preset der minutes." if slow else ""
+
+
+def versions() -> dict[str, str]:
+    return {name: importlib.metadata.version(name) for name in ("torch", "numpy", "gymnasium", "ale-py")}
 
 
 def play(args: Args, networks: dict[str, Any]) -> list[float]:
@@ -1056,6 +1067,11 @@ def copy_into(live: Any, saved: Any) -> None:
         copy_into(value, saved[name]) if isinstance(value, dict) else value.copy_(saved[name])
 
 
+def head(tensor: Tensor, length: int) -> Tensor:
+    """tensor[:length], for saving: a plain slice would take all of the tensor's storage into the file."""
+    return torch.from_numpy(tensor[:length].cpu().numpy())
+
+
 def write_atomically(path: Path, write: Callable[[Any], object]) -> None:
     """Whenever the process dies, `path` holds either its old contents or all of the new."""
     partial_file = path.with_name(f".{path.name}.partial")
@@ -1106,7 +1122,11 @@ def refuse_differences(saved: dict[str, Any], args: Args, free: str) -> None:
         raise Refused(f"{args.run_dir} holds a run with {', '.join(differences)}. Match it, or use another --run-dir.")
 
 
-def save_video(path: Path, player: Player, actions: list, fps: float) -> None:
+def save_video(path: Path, player: Player, fps: float) -> None:
+    """Play the player's episode again, filming it."""
+    actions = player.actions
+    player.start(player.episode)
+
     def frames() -> Iterator[Image.Image]:
         for action in actions:
             player.step(action)
@@ -1244,7 +1264,7 @@ class Run(ExitStack):
             "curve": self.curve,
             "wall_seconds": time.time() - self.started,
             "args": settings(args),
-            "versions": {"python": platform.python_version(), **{p: importlib.metadata.version(p) for p in PACKAGES}},
+            "versions": {"python": platform.python_version(), **versions()},
             "training": {tag: [[step, log[tag]] for step, _, log in self.logs if tag in log] for tag in tags},
         }
         networks = {name: {key: value.cpu() for key, value in state.items()} for name, state in networks.items()}
