@@ -5,10 +5,13 @@ import re
 import shutil
 import signal
 import subprocess
+import sys
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import submitit
 
 from benchmark.sweep.progress import Progress
@@ -21,17 +24,22 @@ JOB_FILE = "slurm-job.json"  # in a run's directory: the job last submitted for 
 
 
 class Job:
-    """What runs on the node. Pre-emption needs nothing here: the script saves on SIGTERM, and Slurm requeues."""
+    """What runs on the node. On pre-emption Slurm sends SIGTERM, the script saves, and Slurm requeues the job."""
 
     def __call__(self, run: Run) -> None:
-        # Slurm announces the time limit to every process of the job with SIGUSR2, which would kill the script.
+        # Some clusters signal every process of a job, and others only this one. SIGUSR2 would kill the script.
         self.process = run.start(preexec_fn=lambda: signal.signal(signal.SIGUSR2, signal.SIG_IGN))
+        signal.signal(signal.SIGTERM, self.ask_to_save)
         if code := self.process.wait():
-            raise subprocess.CalledProcessError(code, run.command)
+            sys.exit(code)
+
+    def ask_to_save(self, *_: object) -> None:
+        with suppress(psutil.NoSuchProcess):
+            self.process.terminate()
 
     def checkpoint(self, run: Run) -> submitit.helpers.DelayedSubmission:
-        """submitit calls this on SIGUSR2, and requeues the job once it returns."""
-        self.process.terminate()
+        """submitit calls this on SIGUSR2, shortly before the time limit, and then requeues the job."""
+        self.ask_to_save()
         self.process.wait()
         return submitit.helpers.DelayedSubmission(Job(), run)
 
