@@ -335,9 +335,8 @@ Activations = dict[nn.Module, Tensor]  # a forward pass notes each hidden layer'
 
 
 def as_input(images: Tensor, precision: str) -> Tensor:
-    """Pixels in 0-255 -> numbers in 0-1, in the type and the memory layout that convolve fastest."""
-    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
-    return (images / 255).to(dtype, memory_format=torch.channels_last)
+    """Pixels in 0-255 -> numbers in 0-1, in the precision that the convolutions will use."""
+    return (images / 255).to(torch.bfloat16 if precision == "bf16" else torch.float32)
 
 
 class Conv(nn.Conv2d):
@@ -447,7 +446,6 @@ class QNetwork(nn.Module):
     def __init__(self, args: Args, n_actions: int) -> None:
         super().__init__()
         self.spr = args.spr_weight > 0
-        self.precision = args.precision
         self.register_buffer("support", torch.linspace(-args.v_max, args.v_max, args.n_atoms), persistent=False)
         self.encoder = make_encoder(args)
         latent = self.encoder(torch.zeros(1, STACK, SIZE, SIZE), {})
@@ -464,8 +462,8 @@ class QNetwork(nn.Module):
         self.to(args.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def encode(self, pixels: Tensor, seen: Activations) -> Tensor:
-        """(B, 4, 84, 84) in 0-255 -> (B, channels, height, width)"""
-        latent = self.encoder(as_input(pixels, self.precision), seen)
+        """(B, 4, 84, 84) -> (B, channels, height, width)"""
+        latent = self.encoder(pixels, seen)
         return rescale(latent) if self.spr else latent
 
     def logits(self, latent: Tensor) -> Tensor:
@@ -598,14 +596,14 @@ class ReplayBuffer:
 
 def augment(images: Tensor, max_shift: int, intensity_noise: float) -> Tensor:
     """Give each of (N, C, H, W) images its own shift, repeating the edge pixels, and its own brightness."""
-    n, _, height, width = images.shape
+    (n, _, height, width), device = images.shape, images.device
     if max_shift:
-        down, right = torch.randint(-max_shift, max_shift + 1, (2, n, 1, 1, 1), device=images.device)
-        rows = (torch.arange(height, device=images.device)[:, None] + down).clamp(0, height - 1)
-        columns = (torch.arange(width, device=images.device) + right).clamp(0, width - 1)
-        images = images.gather(2, rows.expand_as(images)).gather(3, columns.expand_as(images))
+        down, right = torch.randint(-max_shift, max_shift + 1, (2, n, 1, 1), device=device)
+        rows = (torch.arange(height, device=device)[:, None] + down).clamp(0, height - 1)
+        columns = (torch.arange(width, device=device) + right).clamp(0, width - 1)
+        images = images.movedim(1, 3)[torch.arange(n, device=device)[:, None, None], rows, columns].movedim(3, 1)
     if intensity_noise:
-        images = images * (1 + intensity_noise * torch.randn(n, 1, 1, 1, device=images.device).clamp(-2, 2))
+        images = images * (1 + intensity_noise * torch.randn(n, 1, 1, 1, device=device).clamp(-2, 2))
     return images
 
 
@@ -635,8 +633,9 @@ def spr_loss(predictions: Tensor, targets: Tensor, mask: Tensor) -> Tensor:
 
 def compute_losses(online: QNetwork, target: QNetwork, batch: Batch, args: Args) -> tuple[Tensor, Tensor, Tensor]:
     """The loss to minimize, and each sample's Q loss and SPR loss."""
-    states = augment(batch.states.flatten(0, 1), args.max_shift, args.intensity_noise).view_as(batch.states)
     size = len(batch.returns)
+    images = augment(batch.states.flatten(0, 1), args.max_shift, args.intensity_noise)
+    states = as_input(images, args.precision).unflatten(0, (-1, size))
     each = torch.arange(size, device=states.device)
 
     with torch.no_grad():
@@ -773,13 +772,14 @@ class Agent:
 
         # Speed only: each of these computes the same as the function that it wraps.
         self.sample = compiled(ReplayBuffer.sample, args.compile)
+        self.channels_last = compiled(channels_last, args.compile)
         self.fast_dormant = compiled(self.dormant, args.compile)
         self.compute_losses = compiled(compute_losses, args.compile)
         self.fast_greedy = captured(compiled(self.greedy, args.compile), args.cuda_graphs)
         self.fast_replay_and_learn = captured(self.replay_and_learn, args.cuda_graphs)
 
     def greedy(self, states: Tensor) -> Tensor:
-        return self.policy(states).argmax(1)
+        return self.policy(as_input(states, self.args.precision)).argmax(1)
 
     @torch.no_grad()
     def act(self, states: np.ndarray, epsilon: float) -> list[int]:
@@ -806,7 +806,7 @@ class Agent:
 
     def replay_and_learn(self, replay: ReplayBuffer, schedule: Tensor, move_target: bool) -> dict[str, Tensor]:
         args = self.args
-        batch = self.sample(replay, args.batch_size, *schedule)
+        batch = self.channels_last(self.sample(replay, args.batch_size, *schedule))
 
         if args.dnr:
             for layer, dormant in self.fast_dormant(batch.states[0], batch.actions[0]).items():
@@ -827,7 +827,8 @@ class Agent:
     @torch.no_grad()
     def dormant(self, states: Tensor, actions: Tensor) -> dict[nn.Module, Tensor]:
         """Eq. 9: which neurons are dormant on these states, in each layer that DNR treats."""
-        seen = self.online.activations(states, actions, everywhere=self.args.dnr_layers == "all")
+        everywhere = self.args.dnr_layers == "all"
+        seen = self.online.activations(as_input(states, self.args.precision), actions, everywhere)
         return {layer: dormancy_scores(output) <= self.args.dormant_threshold for layer, output in seen.items()}
 
     @torch.no_grad()
@@ -848,7 +849,8 @@ class Agent:
         """Dormant ratios and effective rank, on a batch that DNR has not just treated."""
         with own_random_numbers(step, self.args.device):
             batch = replay.sample(self.args.batch_size, *self.schedule(step))
-        seen = self.online.activations(batch.states[0], batch.actions[0], everywhere=True)
+        pixels = as_input(batch.states[0], self.args.precision)
+        seen = self.online.activations(pixels, batch.actions[0], everywhere=True)
         ratios = dormant_ratios(self.online, seen, self.args.dormant_threshold)
         rank = effective_rank(seen[self.online.projection]).item()
         return {"dormant_ratio": ratios["dormant_ratio/projection"], "effective_rank": rank, **ratios}
@@ -989,6 +991,12 @@ FORMAT = 1  # of result.json, model.pt and checkpoint.pt
 # These flags change how a run is carried out and not what it is, so they may differ when it resumes.
 RUNTIME = """run_dir checkpoint_interval log_interval track wandb_project_name wandb_entity device precision compile
     cuda_graphs capture_video eval_only"""
+
+
+def channels_last(batch: Batch) -> Batch:
+    """The same batch, with each pixel's frames side by side in memory, where convolutions read them fastest."""
+    states = batch.states.flatten(0, 1).contiguous(memory_format=torch.channels_last)
+    return batch._replace(states=states.view(batch.states.shape))
 
 
 def compiled(function: Callable, enabled: bool) -> Callable:

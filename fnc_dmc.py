@@ -275,9 +275,8 @@ Activations = dict[nn.Module, Tensor]  # a forward pass notes each hidden layer'
 
 
 def as_input(images: Tensor, precision: str) -> Tensor:
-    """Pixels in 0-255 -> numbers in 0-1, in the type and the memory layout that convolve fastest."""
-    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
-    return (images / 255).to(dtype, memory_format=torch.channels_last)
+    """Pixels in 0-255 -> numbers in 0-1, in the precision that the convolutions will use."""
+    return (images / 255).to(torch.bfloat16 if precision == "bf16" else torch.float32)
 
 
 class Conv(nn.Conv2d):
@@ -467,14 +466,14 @@ class ReplayBuffer:
 
 def augment(images: Tensor, max_shift: int, intensity_noise: float) -> Tensor:
     """Give each of (N, C, H, W) images its own shift, repeating the edge pixels, and its own brightness."""
-    n, _, height, width = images.shape
+    (n, _, height, width), device = images.shape, images.device
     if max_shift:
-        down, right = torch.randint(-max_shift, max_shift + 1, (2, n, 1, 1, 1), device=images.device)
-        rows = (torch.arange(height, device=images.device)[:, None] + down).clamp(0, height - 1)
-        columns = (torch.arange(width, device=images.device) + right).clamp(0, width - 1)
-        images = images.gather(2, rows.expand_as(images)).gather(3, columns.expand_as(images))
+        down, right = torch.randint(-max_shift, max_shift + 1, (2, n, 1, 1), device=device)
+        rows = (torch.arange(height, device=device)[:, None] + down).clamp(0, height - 1)
+        columns = (torch.arange(width, device=device) + right).clamp(0, width - 1)
+        images = images.movedim(1, 3)[torch.arange(n, device=device)[:, None, None], rows, columns].movedim(3, 1)
     if intensity_noise:
-        images = images * (1 + intensity_noise * torch.randn(n, 1, 1, 1, device=images.device).clamp(-2, 2))
+        images = images * (1 + intensity_noise * torch.randn(n, 1, 1, 1, device=device).clamp(-2, 2))
     return images
 
 
@@ -621,6 +620,7 @@ class Agent:
 
         # Speed only: each of these computes the same as the function that it wraps.
         self.sample = compiled(ReplayBuffer.sample, args.compile)
+        self.channels_last = compiled(channels_last, args.compile)
         self.fast_dormant = compiled(self.dormant, args.compile)
         self.fast_augmented = compiled(self.augmented, args.compile)
         self.critic_losses = compiled(critic_losses, args.compile)
@@ -639,7 +639,7 @@ class Agent:
 
     def update(self, replay: ReplayBuffer) -> dict[str, Tensor]:
         args = self.args
-        batch = self.sample(replay, args.batch_size)
+        batch = self.channels_last(self.sample(replay, args.batch_size))
 
         if args.dnr:
             for layer, dormant in self.fast_dormant(batch.states[0], batch.actions[0]).items():
@@ -849,6 +849,12 @@ FORMAT = 1  # of result.json, model.pt and checkpoint.pt
 # These flags change how a run is carried out and not what it is, so they may differ when it resumes.
 RUNTIME = """run_dir checkpoint_interval log_interval track wandb_project_name wandb_entity device precision compile
     cuda_graphs capture_video eval_only"""
+
+
+def channels_last(batch: Batch) -> Batch:
+    """The same batch, with each pixel's frames side by side in memory, where convolutions read them fastest."""
+    states = batch.states.flatten(0, 1).contiguous(memory_format=torch.channels_last)
+    return batch._replace(states=states.view(batch.states.shape))
 
 
 def compiled(function: Callable, enabled: bool) -> Callable:
