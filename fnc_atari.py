@@ -467,10 +467,10 @@ class QNetwork(nn.Module):
         return rescale(latent) if self.spr else latent
 
     def logits(self, latent: Tensor) -> Tensor:
-        """-> (B, A, atoms), in fp32: bf16 is too coarse to tell close actions apart."""
-        hidden = F.relu(self.projection(latent.flatten(1))).float()
-        advantage = self.advantage(hidden).unflatten(1, (-1, len(self.support)))
-        return self.value(hidden)[:, None] + advantage - advantage.mean(1, keepdim=True)
+        """-> (B, A, atoms), in fp32: in bf16, small advantages would be lost when the value is added."""
+        hidden = F.relu(self.projection(latent.flatten(1)))
+        advantage = self.advantage(hidden).float().unflatten(1, (-1, len(self.support)))
+        return self.value(hidden.float())[:, None] + advantage - advantage.mean(1, keepdim=True)
 
     def forward(self, pixels: Tensor) -> Tensor:
         """Q values, (B, A): the mean of each action's distribution of returns."""
@@ -612,10 +612,11 @@ def bellman_target(next_logits: Tensor, returns: Tensor, discounts: Tensor, supp
     if len(support) == 1:
         return returns[:, None] + discounts[:, None] * next_logits
     moved = (returns[:, None] + discounts[:, None] * support).clamp(support[0], support[-1])
-    # Each moved atom shares its mass between the two nearest atoms (Bellemare et al., 2017, Eq. 7).
-    spacing = (support[-1] - support[0]) / (len(support) - 1)
-    shares = (1 - (moved[:, :, None] - support).abs() / spacing).clamp(min=0)  # (B, from, to)
-    return (next_logits.softmax(1)[:, :, None] * shares).sum(1)
+    # Each moved atom shares its mass between the atoms on either side (Bellemare et al., 2017, Eq. 7).
+    position = (moved - support[0]) / (support[-1] - support[0]) * (len(support) - 1)
+    below = position.long().clamp(max=len(support) - 2)
+    mass, upward = next_logits.softmax(1), position - below
+    return torch.zeros_like(mass).scatter_add(1, below, mass * (1 - upward)).scatter_add(1, below + 1, mass * upward)
 
 
 def q_loss(logits: Tensor, target: Tensor) -> Tensor:
@@ -1041,6 +1042,7 @@ def prepare_machine(args: Args) -> None:
         m_trim_threshold, m_mmap_max = -1, -4
         ctypes.CDLL(None).mallopt(m_trim_threshold, -1)
         ctypes.CDLL(None).mallopt(m_mmap_max, 0)
+    torch.set_flush_denormal(True)  # Adam's moments decay into denormal numbers, which a CPU is slow with
     try:
         compiled(lambda x: x + 1, args.compile)(torch.zeros(8, device=args.device))
     except RuntimeError as error:

@@ -899,6 +899,7 @@ def prepare_machine(args: Args) -> None:
         m_trim_threshold, m_mmap_max = -1, -4
         ctypes.CDLL(None).mallopt(m_trim_threshold, -1)
         ctypes.CDLL(None).mallopt(m_mmap_max, 0)
+    torch.set_flush_denormal(True)  # Adam's moments decay into denormal numbers, which a CPU is slow with
     try:
         compiled(lambda x: x + 1, args.compile)(torch.zeros(8, device=args.device))
     except RuntimeError as error:
