@@ -770,6 +770,7 @@ class Agent:
         biases = {"params": [p for p in self.parameters if p.dim() == 1]}
         self.optimizer = make_optimizer([weights, biases], args.learning_rate, args.adam_eps)
         self.updates, self.updates_since_reset = 0, 0
+        self.losses: dict[str, Tensor] = {}  # of the latest update
 
         # Speed only: each of these computes the same as the function that it wraps.
         self.sample = compiled(ReplayBuffer.sample, args.compile)
@@ -798,12 +799,11 @@ class Agent:
         values = [*anneal(self.updates_since_reset, self.args), correction]
         return torch.tensor(values).to(self.args.device, non_blocking=True)
 
-    def update(self, replay: ReplayBuffer, step: int) -> dict[str, Tensor]:
+    def update(self, replay: ReplayBuffer, step: int) -> None:
         move_target = (self.updates + 1) % self.args.target_network_frequency == 0
-        losses = self.fast_replay_and_learn(replay, self.schedule(step), move_target)
+        self.losses = self.fast_replay_and_learn(replay, self.schedule(step), move_target)
         self.updates += 1
         self.updates_since_reset += 1
-        return losses
 
     def replay_and_learn(self, replay: ReplayBuffer, schedule: Tensor, move_target: bool) -> dict[str, Tensor]:
         args = self.args
@@ -861,12 +861,13 @@ class Agent:
 
     def state_dict(self) -> dict[str, Any]:
         adam = {name: self.optimizer.state[parameter] for name, parameter in self.online.named_parameters()}
-        tensors = {**self.networks(), "adam": adam}
-        return {"tensors": tensors, "updates": self.updates, "updates_since_reset": self.updates_since_reset}
+        counts = {"updates": self.updates, "updates_since_reset": self.updates_since_reset}
+        return {"tensors": {**self.networks(), "adam": adam}, "losses": self.losses, **counts}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         copy_into(self.state_dict()["tensors"], saved["tensors"])
         self.updates, self.updates_since_reset = saved["updates"], saved["updates_since_reset"]
+        self.losses = saved["losses"]
 
 
 # ---- Training ----
@@ -888,7 +889,6 @@ def train(args: Args, make_env: MakeEnv = Atari) -> dict[str, Any]:
         replay = ReplayBuffer(*replay_shape(args), args.device)
         run.resume(agent=agent, replay=replay, player=player)
 
-        losses: dict[str, Tensor] = {}
         for step in run.steps():
             if is_due(step, args.eval_interval):
                 run.log_evaluation(evaluate(agent, make_env, run.stop_if_asked), frames=4 * step)
@@ -898,10 +898,10 @@ def train(args: Args, make_env: MakeEnv = Atari) -> dict[str, Any]:
             state = player.state
             [action] = agent.act(state[None], epsilon(step, args))
             for _ in range(updates_due(step, args)):  # a GPU works through these while the emulator steps
-                losses = agent.update(replay, step)
+                agent.update(replay, step)
             reward, terminal = player.step(action)
             replay.add(state[-1], action, reward, terminal)
-            check_finite(losses)
+            check_finite(agent.losses)
 
             if player.over:
                 if not terminal:
@@ -910,7 +910,7 @@ def train(args: Args, make_env: MakeEnv = Atari) -> dict[str, Any]:
                 player.start(player.episode + 1)
             if is_due(step + 1, args.log_interval) and step >= args.learning_starts:
                 run.log("charts", {"SPS": run.speed(), "epsilon": epsilon(step, args)})
-                run.log("losses", losses)
+                run.log("losses", agent.losses)
                 run.log("plasticity", agent.plasticity(replay, step))
 
         scores = evaluate(agent, make_env, run.stop_if_asked, video="video.gif")

@@ -617,6 +617,7 @@ class Agent:
         self.readers = self.critic.readers()
         self.trained = nn.ModuleDict({"actor": self.actor, "critic": self.critic})
         self.optimizer = make_optimizer([{"params": self.trained.parameters()}], args.learning_rate, args.adam_eps)
+        self.losses: dict[str, Tensor] = {}  # of the latest update
 
         # Speed only: each of these computes the same as the function that it wraps.
         self.sample = compiled(ReplayBuffer.sample, args.compile)
@@ -626,7 +627,7 @@ class Agent:
         self.critic_losses = compiled(critic_losses, args.compile)
         self.actor_losses = compiled(actor_losses, args.compile)
         self.fast_policy = captured(self.policy, args.cuda_graphs)
-        self.fast_update = captured(self.update, args.cuda_graphs)
+        self.fast_replay_and_learn = captured(self.replay_and_learn, args.cuda_graphs)
 
     def policy(self, states: Tensor, explore: bool) -> Tensor:
         return self.actor(self.critic.encoder(as_input(states, self.args.precision), {}), explore)[0]
@@ -637,7 +638,10 @@ class Agent:
         check_finite({"the action": action.sum()})
         return action.tolist()
 
-    def update(self, replay: ReplayBuffer) -> dict[str, Tensor]:
+    def update(self, replay: ReplayBuffer) -> None:
+        self.losses = self.fast_replay_and_learn(replay)
+
+    def replay_and_learn(self, replay: ReplayBuffer) -> dict[str, Tensor]:
         args = self.args
         batch = self.channels_last(self.sample(replay, args.batch_size))
 
@@ -699,10 +703,11 @@ class Agent:
 
     def state_dict(self) -> dict[str, Any]:
         adam = {name: self.optimizer.state[parameter] for name, parameter in self.trained.named_parameters()}
-        return {**self.networks(), "adam": adam}
+        return {"tensors": {**self.networks(), "adam": adam}, "losses": self.losses}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        copy_into(self.state_dict(), saved)
+        copy_into(self.state_dict()["tensors"], saved["tensors"])
+        self.losses = saved["losses"]
 
 
 # ---- Training ----
@@ -725,7 +730,6 @@ def train(args: Args, make_env: MakeEnv = DMControl) -> dict[str, Any]:
         replay = ReplayBuffer(*replay_shape(args), action_size, args.device)
         run.resume(agent=agent, replay=replay, player=player)
 
-        losses: dict[str, Tensor] = {}
         for step in run.steps():
             if is_due(step, args.eval_interval) or step * repeat == 100_000:  # the budget of most published scores
                 run.log_evaluation(evaluate(agent, make_env, run.stop_if_asked), frames=step * repeat)
@@ -738,10 +742,10 @@ def train(args: Args, make_env: MakeEnv = DMControl) -> dict[str, Any]:
             else:
                 action = agent.act(state, explore=True)
             for _ in range(updates_due(step, args)):  # a GPU works through these while the simulator steps
-                losses = agent.fast_update(replay)
+                agent.update(replay)
             reward, terminal = player.step(action)
             replay.add(state[-1], action, reward, terminal)
-            check_finite(losses)
+            check_finite(agent.losses)
 
             if player.over:
                 if not terminal:
@@ -750,7 +754,7 @@ def train(args: Args, make_env: MakeEnv = DMControl) -> dict[str, Any]:
                 player.start(player.episode + 1)
             if is_due(step + 1, args.log_interval) and step >= args.learning_starts:
                 run.log("charts", {"SPS": run.speed()})
-                run.log("losses", losses)
+                run.log("losses", agent.losses)
                 run.log("plasticity", agent.plasticity(replay, step))
 
         scores = evaluate(agent, make_env, run.stop_if_asked, video="video.gif")
