@@ -41,6 +41,7 @@ import shlex
 import signal
 import sys
 import time
+import uuid
 import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -816,7 +817,7 @@ class Agent:
         loss, q_losses, spr_losses = self.compute_losses(self.online, self.target, batch, args)
         self.optimizer.zero_grad()
         loss.backward()
-        grad_norm = nn.utils.clip_grad_norm_(self.parameters, args.max_grad_norm or math.inf, foreach=True)
+        grad_norm = nn.utils.clip_grad_norm_(self.parameters, args.max_grad_norm or math.inf)
         self.optimizer.step()
 
         if move_target:
@@ -879,8 +880,8 @@ def train(args: Args, make_env: MakeEnv = Atari) -> dict[str, Any]:
     """Train, or resume training, and return the contents of result.json."""
     args = resolve(args)
     with Run(args) as run:
-        if run.result:
-            return run.result
+        if run.finished:
+            return run.saved
         prepare_machine(args)
         torch.manual_seed(args.seed)
         env: Any = make_env(args)
@@ -954,9 +955,9 @@ def resolve(args: Args) -> Args:
         spelling(spec.kwargs["game"]): spec.kwargs["game"] for spec in gym.registry.values() if "game" in spec.kwargs
     }
     if spelling(args.env_id) not in games:
-        dmc = re.match(r"dm_control/|[a-z_]+-[a-uw-z]|(ball|cartpole|cheetah|finger|reacher|walker)_", args.env_id)
-        hint = "For DMControl tasks, use fnc_dmc.py." if dmc else suggest(spelling(args.env_id), games)
-        raise Refused(f"unknown game {args.env_id!r}. {hint}")
+        raise Refused(
+            f"unknown game {args.env_id!r}. {suggest(args.env_id, games) or 'For DMControl, use fnc_dmc.py.'}"
+        )
     if re.search(r"-v\d$", args.env_id) and not args.env_id.endswith("NoFrameskip-v4"):
         print(f"{args.env_id} only picks the game: the protocol is Atari 100K's, and --sticky-actions is its own flag.")
     capacity, max_n, spr_steps = replay_shape(args)
@@ -988,10 +989,7 @@ def play(args: Args, networks: dict[str, Any]) -> list[float]:
 
 # Everything below is the same in fnc_atari.py and fnc_dmc.py.
 
-FORMAT = 1  # of result.json, model.pt and checkpoint.pt
-# These flags change how a run is carried out and not what it is, so they may differ when it resumes.
-RUNTIME = """run_dir checkpoint_interval log_interval track wandb_project_name wandb_entity device precision compile
-    cuda_graphs capture_video eval_only"""
+# ---- Speed ----
 
 
 def channels_last(batch: Batch) -> Batch:
@@ -1043,6 +1041,7 @@ def prepare_machine(args: Args) -> None:
         ctypes.CDLL(None).mallopt(m_trim_threshold, -1)
         ctypes.CDLL(None).mallopt(m_mmap_max, 0)
     torch.set_flush_denormal(True)  # Adam's moments decay into denormal numbers, which a CPU is slow with
+    torch.compiler.reset()  # earlier runs in this process would count against its limit on recompiling
     try:
         compiled(lambda x: x + 1, args.compile)(torch.zeros(8, device=args.device))
     except RuntimeError as error:
@@ -1053,16 +1052,166 @@ def prepare_machine(args: Args) -> None:
     print(f"Run directory: {args.run_dir}\n{describe(args)}".strip(), flush=True)
 
 
+# ---- Checkpoints, logs and results ----
+
+FORMAT = 1  # of result.json, model.pt and checkpoint.pt
+# These flags change how a run is carried out and not what it is, so they may differ when it resumes.
+RUNTIME = """run_dir checkpoint_interval log_interval track wandb_project_name wandb_entity device precision compile
+    cuda_graphs capture_video eval_only"""
+
+
+class Run(ExitStack):
+    """A run directory: its lock, logs, checkpoints and result. What it cannot use, it refuses untouched."""
+
+    def __init__(self, args: Args) -> None:
+        super().__init__()
+        self.args, self.folder, self.signal = args, Path(str(args.run_dir)), 0
+        result, self.checkpoint = self.folder / "result.json", self.folder / "checkpoint.pt"
+        self.finished = result.exists()
+        self.saved: dict[str, Any] = {}
+        if self.finished or self.checkpoint.exists():
+            self.saved = read_saved(result if self.finished else self.checkpoint)
+            refuse_differences(self.saved["args"], args, RUNTIME)
+        elif (self.folder / "model.pt").exists():
+            raise Refused(f"{self.folder} already holds a model. Play it with --eval-only, or use another --run-dir.")
+        if self.finished:
+            self.checkpoint.unlink(missing_ok=True)  # still there if the run was killed in its last moment
+            return
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self.enter_context(filelock.FileLock(self.folder / ".lock", blocking=False))
+        except filelock.Timeout:
+            raise Refused(f"another process is using {self.folder}. Stop it, or use another --run-dir.") from None
+        except OSError as error:
+            raise Refused(f"cannot use {self.folder} as --run-dir: {error.strerror}") from None
+        self.step, self.id = self.saved.get("step", 0), self.saved.get("id", uuid.uuid4().hex)
+        self.logs, self.curve = self.saved.get("logs", []), self.saved.get("curve", [])
+        self.started = time.time() - self.saved.get("wall_seconds", 0.0)
+        self.last_save, self.last_speed = time.time(), (self.step, time.time())
+
+    def resume(self, **parts: Any) -> None:
+        """Take charge of objects that have a state_dict, and restore them if there is a checkpoint."""
+        self.parts, args = parts, self.args
+        for number in (signal.SIGINT, signal.SIGTERM):
+            self.callback(signal.signal, number, signal.signal(number, lambda n, _: setattr(self, "signal", n)))
+        self.push(self.save_if_stopped)
+        if self.saved:
+            for name, part in parts.items():
+                part.load_state_dict(self.saved[name])
+            torch.set_rng_state(self.saved["rng"])
+            if args.device == "cuda" and "cuda_rng" in self.saved:
+                torch.cuda.set_rng_state(self.saved["cuda_rng"])
+            self.saved.clear()
+            print(f"Resuming at step {self.step}.", flush=True)
+        else:
+            self.save()
+        # The events file is rebuilt from the checkpoint, so steps that are about to be repeated appear once.
+        self.events = RecordWriter(self.enter_context((self.folder / "events.out.tfevents.fnc").open("wb")))
+        self.wandb = None
+        if args.track:
+            import wandb
+
+            where = {"entity": args.wandb_entity, "project": args.wandb_project_name, "dir": self.folder}
+            self.wandb = wandb.init(**where, name=self.folder.name, config=settings(args), id=self.id, resume="allow")
+            self.callback(self.wandb.finish)
+        for entry in self.logs:
+            self.publish(*entry)
+
+    def steps(self) -> Iterator[int]:
+        """Count the remaining steps, with a progress bar, and save or stop between them."""
+        total, interval = self.args.total_timesteps, self.args.checkpoint_interval
+        bar = self.enter_context(tqdm(initial=self.step, total=total, unit="step", mininterval=1, smoothing=0.1))
+        while self.step < total:
+            self.stop_if_asked()
+            yield self.step
+            self.step += 1
+            bar.update()
+            if interval and (self.step % interval == 0 or self.step == total or time.time() > self.last_save + 900):
+                self.save()
+        bar.close()
+
+    def stop_if_asked(self) -> None:
+        if self.signal:
+            raise KeyboardInterrupt
+
+    def save_if_stopped(self, kind: Any, *_: Any) -> None:
+        """Runs on leaving the `with` block, by when an evaluation has given back training's random numbers."""
+        if kind is KeyboardInterrupt and self.signal:
+            self.save()
+        if kind and self.signal:  # any other error came mid-step, from a compiler that got the signal too
+            raise KeyboardInterrupt(self.signal)
+
+    def save(self) -> None:
+        networks = self.parts["agent"].networks()
+        check_finite({f"the {name} network": sum(map(torch.sum, nets.values())) for name, nets in networks.items()})
+        state = {name: part.state_dict() for name, part in self.parts.items()}
+        state |= {
+            "format": FORMAT,
+            "id": self.id,
+            "args": settings(self.args),
+            "wall_seconds": time.time() - self.started,
+        }
+        state |= {"step": self.step, "logs": self.logs, "curve": self.curve, "rng": torch.get_rng_state()}
+        if self.args.device == "cuda":
+            state["cuda_rng"] = torch.cuda.get_rng_state()
+        write_atomically(self.checkpoint, partial(torch.save, state))
+        self.last_save = time.time()
+
+    def log(self, group: str, values: dict[str, Any], step: int | None = None) -> None:
+        scalars = {f"{group}/{name}": float(value) for name, value in values.items()}
+        self.logs.append((self.step + 1 if step is None else step, time.time(), scalars))
+        self.publish(*self.logs[-1])
+
+    def publish(self, step: int, wall_time: float, scalars: dict[str, float]) -> None:
+        summary = {"value": [{"tag": tag, "simple_value": value} for tag, value in scalars.items()]}
+        self.events.write(Event(step=step, wall_time=wall_time, summary=summary).SerializeToString())
+        self.events.flush()
+        if self.wandb and step >= self.wandb.step:
+            self.wandb.log(scalars, step=step)
+
+    def speed(self) -> float:
+        """Agent steps a second since the last call."""
+        (step, then), self.last_speed = self.last_speed, (self.step + 1, time.time())
+        return (self.step + 1 - step) / (time.time() - then)
+
+    def log_evaluation(self, scores: list[float], frames: int) -> None:
+        if scores:
+            self.curve.append({"agent_steps": self.step, "frames": frames, "score": float(np.mean(scores))})
+            self.log("eval", {"episodic_return": np.mean(scores)}, self.step)
+
+    def finish(self, networks: dict[str, Any], scores: list[float], frames: int) -> dict[str, Any]:
+        self.log_evaluation(scores, frames)
+        args, tags = self.args, ("charts/episodic_return", "plasticity/dormant_ratio", "plasticity/effective_rank")
+        result = {
+            "format": FORMAT,
+            "suite": SUITE,
+            "task": args.env_id,
+            "method": args.exp_name,
+            "seed": args.seed,
+            "agent_steps": self.step,
+            "frames": frames,
+            "score": float(np.mean(scores)) if scores else None,
+            "eval_returns": scores,
+            "curve": self.curve,
+            "wall_seconds": time.time() - self.started,
+            "args": settings(args),
+            "versions": {"python": platform.python_version(), **versions()},
+            "training": {tag: [[step, log[tag]] for step, _, log in self.logs if tag in log] for tag in tags},
+        }
+        networks = {name: {key: value.cpu() for key, value in state.items()} for name, state in networks.items()}
+        model = {"format": FORMAT, "args": settings(args), **networks}
+        write_atomically(self.folder / "model.pt", partial(torch.save, model))
+        write_atomically(self.folder / "result.json", lambda file: file.write(json.dumps(result).encode() + b"\n"))
+        self.checkpoint.unlink(missing_ok=True)
+        return result
+
+
 @contextmanager
 def own_random_numbers(seed: int, device: str) -> Iterator[None]:
     """Measuring an agent must not change what it goes on to learn."""
     with torch.random.fork_rng([torch.cuda.current_device()] if device == "cuda" else []):
         torch.manual_seed(seed)
         yield
-
-
-class Refused(Exception):
-    """Bad input: the command exits with code 2, having touched nothing."""
 
 
 def check_finite(values: dict[str, Tensor]) -> None:
@@ -1108,28 +1257,11 @@ def read_saved(path: Path) -> dict[str, Any]:
                     raise zipfile.BadZipFile
             saved = torch.load(path, map_location="cpu", weights_only=True)
         if saved["format"] <= FORMAT:
-            return {**saved, "args": dict(saved["args"])}
+            expected = {"result.json": "eval_returns", "checkpoint.pt": "step", "model.pt": "target"}[path.name]
+            return {**saved, "args": dict(saved["args"]), expected: saved[expected]}
     except Exception as error:
         raise Refused(f"{path} is damaged ({type(error).__name__}). Restore it, or use another --run-dir.") from error
     raise Refused(f"{path} has format {saved['format']}, which is newer than this script. Update the script.")
-
-
-def settings(args: Args) -> dict[str, Any]:
-    return json.loads(json.dumps(asdict(args)))
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def refuse_differences(saved: dict[str, Any], args: Args, free: str) -> None:
-    differences = [
-        f"{flag(name)} {saved[name]} (now {value})"
-        for name, value in settings(args).items()
-        if name not in free.split() and saved.get(name, value) != value
-    ]
-    if differences:
-        raise Refused(f"{args.run_dir} holds a run with {', '.join(differences)}. Match it, or use another --run-dir.")
 
 
 def save_video(path: Path, player: Player, fps: float) -> None:
@@ -1147,155 +1279,43 @@ def save_video(path: Path, player: Player, fps: float) -> None:
     write_atomically(path, partial(first.save, format="GIF", **options))
 
 
-class Run(ExitStack):
-    """A run directory: its lock, logs, checkpoints and result."""
-
-    def __init__(self, args: Args) -> None:
-        super().__init__()
-        self.args, self.folder = args, Path(str(args.run_dir))
-        self.checkpoint = self.folder / "checkpoint.pt"
-        self.result: dict[str, Any] = {}
-        self.saved: dict[str, Any] = {}
-        if (self.folder / "result.json").exists():
-            self.result = read_saved(self.folder / "result.json")
-        elif self.checkpoint.exists():
-            self.saved = read_saved(self.checkpoint)
-        elif (self.folder / "model.pt").exists():
-            raise Refused(f"{self.folder} already holds a model. Play it with --eval-only, or use another --run-dir.")
-        refuse_differences((self.result or self.saved).get("args", {}), args, RUNTIME)
-        if self.result:
-            self.checkpoint.unlink(missing_ok=True)  # there if the run was killed in its last moment
-            return
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            self.enter_context(filelock.FileLock(self.folder / ".lock", blocking=False))
-        except filelock.Timeout:
-            raise Refused(f"another process is using {self.folder}. Stop it, or use another --run-dir.") from None
-        except OSError as error:
-            raise Refused(f"cannot use {self.folder} as --run-dir: {error.strerror}") from None
-        self.step, self.logs, self.curve = (self.saved.get(k, v) for k, v in (("step", 0), ("logs", []), ("curve", [])))
-        self.started = time.time() - self.saved.get("wall_seconds", 0.0)
-        self.last_save, self.last_speed = time.time(), (self.step, time.time())
-        self.signal = 0
-
-    def resume(self, **parts: Any) -> None:
-        """Take charge of objects that have a state_dict, and restore them if there is a checkpoint."""
-        self.parts, args = parts, self.args
-        for number in (signal.SIGINT, signal.SIGTERM):
-            self.callback(signal.signal, number, signal.signal(number, lambda n, _: setattr(self, "signal", n)))
-        if self.saved:
-            for name, part in parts.items():
-                part.load_state_dict(self.saved[name])
-            torch.set_rng_state(self.saved["rng"])
-            if args.device == "cuda" and "cuda_rng" in self.saved:
-                torch.cuda.set_rng_state(self.saved["cuda_rng"])
-            self.saved.clear()
-            print(f"Resuming at step {self.step}.", flush=True)
-        else:
-            self.save()
-        # The events file is rebuilt from the checkpoint, so steps that are about to be repeated appear once.
-        self.events = RecordWriter(self.enter_context((self.folder / "events.out.tfevents.fnc").open("wb")))
-        self.wandb = None
-        if args.track:
-            import wandb
-
-            name = self.folder.resolve()
-            self.wandb = wandb.init(
-                args.wandb_entity, args.wandb_project_name, name, name=name.name, config=settings(args)
-            )
-            self.callback(self.wandb.finish)
-        for entry in self.logs:
-            self.publish(*entry)
-
-    def steps(self) -> Iterator[int]:
-        """Count the remaining steps, with a progress bar, and save or stop between them."""
-        total, interval = self.args.total_timesteps, self.args.checkpoint_interval
-        bar = self.enter_context(tqdm(initial=self.step, total=total, unit="step", mininterval=1, smoothing=0.1))
-        while self.step < total:
-            self.stop_if_asked()
-            yield self.step
-            self.step += 1
-            bar.update()
-            if interval and (self.step % interval == 0 or self.step == total or time.time() > self.last_save + 900):
-                self.save()
-        bar.close()
-
-    def stop_if_asked(self) -> None:
-        if self.signal:
-            self.save()
-            raise KeyboardInterrupt(self.signal)
-
-    def save(self) -> None:
-        networks = self.parts["agent"].networks()
-        check_finite({f"the {name} network": sum(map(torch.sum, nets.values())) for name, nets in networks.items()})
-        state = {name: part.state_dict() for name, part in self.parts.items()}
-        state |= {"format": FORMAT, "args": settings(self.args), "wall_seconds": time.time() - self.started}
-        state |= {"step": self.step, "logs": self.logs, "curve": self.curve, "rng": torch.get_rng_state()}
-        if self.args.device == "cuda":
-            state["cuda_rng"] = torch.cuda.get_rng_state()
-        write_atomically(self.checkpoint, partial(torch.save, state))
-        self.last_save = time.time()
-
-    def log(self, group: str, values: dict[str, Any], step: int | None = None) -> None:
-        scalars = {f"{group}/{name}": float(value) for name, value in values.items()}
-        self.logs.append((self.step + 1 if step is None else step, time.time(), scalars))
-        self.publish(*self.logs[-1])
-
-    def publish(self, step: int, wall_time: float, scalars: dict[str, float]) -> None:
-        summary = {"value": [{"tag": tag, "simple_value": value} for tag, value in scalars.items()]}
-        self.events.write(Event(step=step, wall_time=wall_time, summary=summary).SerializeToString())
-        self.events.flush()
-        if self.wandb:
-            self.wandb.log(scalars, step=step)
-
-    def speed(self) -> float:
-        """Agent steps a second since the last call."""
-        (step, then), self.last_speed = self.last_speed, (self.step + 1, time.time())
-        return (self.step + 1 - step) / (time.time() - then)
-
-    def log_evaluation(self, scores: list[float], frames: int) -> None:
-        if scores:
-            self.curve.append({"agent_steps": self.step, "frames": frames, "score": float(np.mean(scores))})
-            self.log("eval", {"episodic_return": np.mean(scores)}, self.step)
-
-    def finish(self, networks: dict[str, Any], scores: list[float], frames: int) -> dict[str, Any]:
-        self.log_evaluation(scores, frames)
-        args, tags = self.args, ("charts/episodic_return", "plasticity/dormant_ratio", "plasticity/effective_rank")
-        result = {
-            "format": FORMAT,
-            "suite": SUITE,
-            "task": args.env_id,
-            "method": args.exp_name,
-            "seed": args.seed,
-            "agent_steps": self.step,
-            "frames": frames,
-            "score": float(np.mean(scores)) if scores else None,
-            "eval_returns": scores,
-            "curve": self.curve,
-            "wall_seconds": time.time() - self.started,
-            "args": settings(args),
-            "versions": {"python": platform.python_version(), **versions()},
-            "training": {tag: [[step, log[tag]] for step, _, log in self.logs if tag in log] for tag in tags},
-        }
-        networks = {name: {key: value.cpu() for key, value in state.items()} for name, state in networks.items()}
-        model = {"format": FORMAT, "args": settings(args), **networks}
-        write_atomically(self.folder / "model.pt", partial(torch.save, model))
-        write_atomically(self.folder / "result.json", lambda file: file.write(json.dumps(result).encode() + b"\n"))
-        self.checkpoint.unlink()
-        return result
+# ---- Command line ----
 
 
-def suggest(typed: str, names: dict[str, str]) -> str:
-    return f"Did you mean {names[difflib.get_close_matches(typed, names, n=1, cutoff=0)[0]]}?"
+class Refused(Exception):
+    """Bad input: the command exits with code 2, having touched nothing."""
+
+
+def settings(args: Args) -> dict[str, Any]:
+    return json.loads(json.dumps(asdict(args)))
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def suggest(env_id: str, names: dict[str, str]) -> str:
+    close = difflib.get_close_matches(spelling(env_id), names, n=1, cutoff=0.7)
+    return f"Did you mean {names[close[0]]}?" if close else ""
+
+
+def refuse_differences(saved: dict[str, Any], args: Args, free: str) -> None:
+    differences = [
+        f"{flag(name)} {saved[name]} (now {value})"
+        for name, value in settings(args).items()
+        if name not in free.split() and saved.get(name, value) != value
+    ]
+    if differences:
+        raise Refused(f"{args.run_dir} holds a run with {', '.join(differences)}. Match it, or use another --run-dir.")
 
 
 def check_ranges(args: Args) -> None:
     for name, value in asdict(args).items():
-        positive, top = name in POSITIVE.split(), 1 if name in FRACTIONS.split() else 2**63 - 1
+        positive, top = name in POSITIVE.split(), 1 if name in FRACTIONS.split() else 1e18
         for number in value if isinstance(value, tuple | list) else [value]:
             if isinstance(number, int | float) and not (0 <= number <= top and (number > 0 or not positive)):
-                wanted = ("above 0" if positive else "at least 0") + (" and at most 1" if top == 1 else " and finite")
-                raise Refused(f"{flag(name)} must be {wanted}, not {number}")
+                bottom = "above 0" if positive else "at least 0"
+                raise Refused(f"{flag(name)} must be {bottom} and at most {top}, not {number}")
     if args.capture_video and not args.eval_episodes:
         raise Refused("--capture-video records an evaluation, so --eval-episodes must be at least 1")
     if args.track and not importlib.util.find_spec("wandb"):
@@ -1372,7 +1392,7 @@ def main() -> None:
             command = [sys.executable, *sys.argv] + (
                 [] if args.run_dir in sys.argv else ["--run-dir", str(args.run_dir)]
             )
-            print(f"Saved. Resume with:\n{shlex.join(command)}", file=sys.stderr)
+            print(f"Stopped. Resume with:\n{shlex.join(command)}", file=sys.stderr)
         sys.exit(128 + (stop.args[0] if stop.args else signal.SIGINT))
     except (OSError, FloatingPointError) as error:
         sys.exit(f"error: {error}. The run has stopped, and its last good checkpoint stays.")
