@@ -951,13 +951,11 @@ FRACTIONS = "dnr_beta reset_keep gamma_start gamma tau priority_exponent priorit
 def resolve(args: Args) -> Args:
     """Refuse bad settings, and fill in those left open."""
     check_ranges(args)
-    games = {
-        spelling(spec.kwargs["game"]): spec.kwargs["game"] for spec in gym.registry.values() if "game" in spec.kwargs
-    }
+    roms = [spec.kwargs["game"] for spec in gym.registry.values() if spec.namespace == "ALE"]
+    games = {spelling(rom): rom for rom in roms}
     if spelling(args.env_id) not in games:
-        raise Refused(
-            f"unknown game {args.env_id!r}. {suggest(args.env_id, games) or 'For DMControl, use fnc_dmc.py.'}"
-        )
+        hint = suggest(args.env_id, games) or "For a DMControl task, use fnc_dmc.py."
+        raise Refused(f"unknown game {args.env_id!r}. {hint}")
     if re.search(r"-v\d$", args.env_id) and not args.env_id.endswith("NoFrameskip-v4"):
         print(f"{args.env_id} only picks the game: the protocol is Atari 100K's, and --sticky-actions is its own flag.")
     capacity, max_n, spr_steps = replay_shape(args)
@@ -1036,6 +1034,7 @@ def captured(function: Callable, enabled: bool) -> Callable:
 
 
 def prepare_machine(args: Args) -> None:
+    """Set the process up for speed, find out whether compiling works, and say how the run will go."""
     if platform.libc_ver()[0] == "glibc":  # reuse freed memory; by default, each large tensor is paged in anew
         m_trim_threshold, m_mmap_max = -1, -4
         ctypes.CDLL(None).mallopt(m_trim_threshold, -1)
@@ -1111,8 +1110,8 @@ class Run(ExitStack):
         if args.track:
             import wandb
 
-            where = {"entity": args.wandb_entity, "project": args.wandb_project_name, "dir": self.folder}
-            self.wandb = wandb.init(**where, name=self.folder.name, config=settings(args), id=self.id, resume="allow")
+            start = partial(wandb.init, entity=args.wandb_entity, project=args.wandb_project_name, dir=self.folder)
+            self.wandb = start(name=self.folder.name, config=settings(args), id=self.id, resume="allow")
             self.callback(self.wandb.finish)
         for entry in self.logs:
             self.publish(*entry)
@@ -1141,20 +1140,18 @@ class Run(ExitStack):
         if kind and self.signal:  # any other error came mid-step, from a compiler that got the signal too
             raise KeyboardInterrupt(self.signal)
 
+    def header(self) -> dict[str, Any]:
+        return {"format": FORMAT, "args": settings(self.args), "wall_seconds": time.time() - self.started}
+
     def save(self) -> None:
-        networks = self.parts["agent"].networks()
-        check_finite({f"the {name} network": sum(map(torch.sum, nets.values())) for name, nets in networks.items()})
+        for weights in self.parts["agent"].networks().values():
+            check_finite({name: weight.sum() for name, weight in weights.items()})
         state = {name: part.state_dict() for name, part in self.parts.items()}
-        state |= {
-            "format": FORMAT,
-            "id": self.id,
-            "args": settings(self.args),
-            "wall_seconds": time.time() - self.started,
-        }
-        state |= {"step": self.step, "logs": self.logs, "curve": self.curve, "rng": torch.get_rng_state()}
+        state |= {"id": self.id, "step": self.step, "logs": self.logs, "curve": self.curve}
+        state["rng"] = torch.get_rng_state()
         if self.args.device == "cuda":
             state["cuda_rng"] = torch.cuda.get_rng_state()
-        write_atomically(self.checkpoint, partial(torch.save, state))
+        write_atomically(self.checkpoint, partial(torch.save, self.header() | state))
         self.last_save = time.time()
 
     def log(self, group: str, values: dict[str, Any], step: int | None = None) -> None:
@@ -1182,25 +1179,13 @@ class Run(ExitStack):
     def finish(self, networks: dict[str, Any], scores: list[float], frames: int) -> dict[str, Any]:
         self.log_evaluation(scores, frames)
         args, tags = self.args, ("charts/episodic_return", "plasticity/dormant_ratio", "plasticity/effective_rank")
-        result = {
-            "format": FORMAT,
-            "suite": SUITE,
-            "task": args.env_id,
-            "method": args.exp_name,
-            "seed": args.seed,
-            "agent_steps": self.step,
-            "frames": frames,
-            "score": float(np.mean(scores)) if scores else None,
-            "eval_returns": scores,
-            "curve": self.curve,
-            "wall_seconds": time.time() - self.started,
-            "args": settings(args),
-            "versions": {"python": platform.python_version(), **versions()},
-            "training": {tag: [[step, log[tag]] for step, _, log in self.logs if tag in log] for tag in tags},
-        }
-        networks = {name: {key: value.cpu() for key, value in state.items()} for name, state in networks.items()}
-        model = {"format": FORMAT, "args": settings(args), **networks}
-        write_atomically(self.folder / "model.pt", partial(torch.save, model))
+        result: dict[str, Any] = {"suite": SUITE, "task": args.env_id, "method": args.exp_name, "seed": args.seed}
+        result |= {"agent_steps": self.step, "frames": frames, "score": float(np.mean(scores)) if scores else None}
+        result |= {"eval_returns": scores, "curve": self.curve, **self.header()}
+        result["versions"] = {"python": platform.python_version(), **versions()}
+        result["training"] = {tag: [[step, log[tag]] for step, _, log in self.logs if tag in log] for tag in tags}
+        networks = {name: {key: value.cpu() for key, value in weights.items()} for name, weights in networks.items()}
+        write_atomically(self.folder / "model.pt", partial(torch.save, self.header() | networks))
         write_atomically(self.folder / "result.json", lambda file: file.write(json.dumps(result).encode() + b"\n"))
         self.checkpoint.unlink(missing_ok=True)
         return result
@@ -1223,7 +1208,10 @@ def check_finite(values: dict[str, Tensor]) -> None:
 def copy_into(live: Any, saved: Any) -> None:
     """Load nested dicts of tensors in place: compiled code and CUDA graphs hold on to the live ones."""
     for name, value in live.items():
-        copy_into(value, saved[name]) if isinstance(value, dict) else value.copy_(saved[name])
+        if isinstance(value, dict):
+            copy_into(value, saved[name])
+        else:
+            value.copy_(saved[name])
 
 
 def head(tensor: Tensor, length: int) -> Tensor:
@@ -1233,7 +1221,7 @@ def head(tensor: Tensor, length: int) -> Tensor:
 
 def write_atomically(path: Path, write: Callable[[Any], object]) -> None:
     """Whenever the process dies, `path` holds either its old contents or all of the new."""
-    partial_file = path.with_name(f".{path.name}.partial")
+    partial_file = path.with_name(".partial")
     try:
         with partial_file.open("wb") as file:
             write(file)
@@ -1248,6 +1236,7 @@ def write_atomically(path: Path, write: Callable[[Any], object]) -> None:
 
 def read_saved(path: Path) -> dict[str, Any]:
     """Open a result, model or checkpoint, without running any pickled code."""
+    expected = {"result.json": "eval_returns", "checkpoint.pt": "step", "model.pt": "target"}[path.name]
     try:
         if path.suffix == ".json":
             saved = json.loads(path.read_bytes())
@@ -1256,12 +1245,14 @@ def read_saved(path: Path) -> dict[str, Any]:
                 if archive.testzip():  # torch.load does not look at checksums
                     raise zipfile.BadZipFile
             saved = torch.load(path, map_location="cpu", weights_only=True)
-        if saved["format"] <= FORMAT:
-            expected = {"result.json": "eval_returns", "checkpoint.pt": "step", "model.pt": "target"}[path.name]
-            return {**saved, "args": dict(saved["args"]), expected: saved[expected]}
+        newer = saved["format"] > FORMAT
     except Exception as error:
         raise Refused(f"{path} is damaged ({type(error).__name__}). Restore it, or use another --run-dir.") from error
-    raise Refused(f"{path} has format {saved['format']}, which is newer than this script. Update the script.")
+    if newer:
+        raise Refused(f"{path} has format {saved['format']}, which is newer than this script. Update the script.")
+    if not {"args", expected} <= saved.keys():
+        raise Refused(f"{path} is damaged (parts are missing). Restore it, or use another --run-dir.")
+    return saved
 
 
 def save_video(path: Path, player: Player, fps: float) -> None:
@@ -1275,8 +1266,8 @@ def save_video(path: Path, player: Player, fps: float) -> None:
             yield Image.fromarray(np.asarray(player.env.render()))
 
     first = Image.fromarray(np.asarray(player.env.render()))
-    options = {"save_all": True, "append_images": frames(), "duration": round(1000 / fps, -1), "loop": 0}
-    write_atomically(path, partial(first.save, format="GIF", **options))
+    write = partial(first.save, format="GIF", save_all=True, append_images=frames(), duration=1000 / fps, loop=0)
+    write_atomically(path, write)
 
 
 # ---- Command line ----
@@ -1368,10 +1359,10 @@ def parse(argv: Sequence[str]) -> tuple[Args, dict[str, Any]]:
         model = read_saved(path)
         if model["args"].keys() - settings(defaults).keys():
             raise Refused(f"{path} was saved by another script")
-        saved = {
-            k: tuple(v) if isinstance(v, list) else v for k, v in model["args"].items() if k not in RUNTIME.split()
-        }
-        defaults = Args(**saved | {"eval_episodes": saved["eval_episodes"] or Args.eval_episodes})
+        saved = {name: value for name, value in model["args"].items() if name not in RUNTIME.split()}
+        saved |= {name: tuple(value) for name, value in saved.items() if isinstance(value, list)}
+        saved["eval_episodes"] = saved["eval_episodes"] or Args.eval_episodes
+        defaults = Args(**saved)
     return resolve(tyro.cli(Args, args=argv, default=defaults, config=(tyro.conf.HelptextFromCommentsOff,))), model
 
 
@@ -1389,10 +1380,8 @@ def main() -> None:
         sys.exit(2)
     except KeyboardInterrupt as stop:
         if stop.args:
-            command = [sys.executable, *sys.argv] + (
-                [] if args.run_dir in sys.argv else ["--run-dir", str(args.run_dir)]
-            )
-            print(f"Stopped. Resume with:\n{shlex.join(command)}", file=sys.stderr)
+            folder = [] if args.run_dir in sys.argv else ["--run-dir", str(args.run_dir)]
+            print(f"Stopped. Resume with:\n{shlex.join([sys.executable, *sys.argv, *folder])}", file=sys.stderr)
         sys.exit(128 + (stop.args[0] if stop.args else signal.SIGINT))
     except (OSError, FloatingPointError) as error:
         sys.exit(f"error: {error}. The run has stopped, and its last good checkpoint stays.")

@@ -35,6 +35,7 @@ import difflib
 import importlib.metadata
 import importlib.util
 import json
+import logging
 import math
 import os
 import platform
@@ -206,11 +207,8 @@ class DMControl(gym.Env):
         canvas.offwidth = canvas.offheight = VIDEO_SIZE if args.capture_video else SIZE
         self.repeat = args.action_repeat or 1
         spec = simulator.action_spec()
-        bounded = spec.maximum < 1e9  # lqr's motors have no limits, and are left unscaled
-        self.centre, self.reach = (
-            (spec.maximum + spec.minimum) / 2,
-            np.where(bounded, spec.maximum - spec.minimum, 2) / 2,
-        )
+        self.centre = (spec.maximum + spec.minimum) / 2
+        self.reach = np.where(spec.maximum < 1e9, spec.maximum - self.centre, 1)  # lqr's motors have no limits
         self.action_space = gym.spaces.Box(-1, 1, spec.shape, np.float32)
         self.observation_space = gym.spaces.Box(0, 255, (SIZE, SIZE), np.uint8)
 
@@ -795,15 +793,13 @@ def load_dm_control() -> tuple[Any, Any]:
     """Import dm_control's suite, and shimmy. Importing fixes the renderer, so each is first tried in a subprocess."""
     if not all(map(importlib.util.find_spec, ("dm_control", "shimmy"))):
         raise Refused("DMControl needs Python 3.11 or 3.12, and: pip install dm-control shimmy imageio")
-    trial = [
-        sys.executable,
-        "-c",
-        "from dm_control import suite; suite.load('pendulum', 'swingup').physics.render(8, 8)",
-    ]
+    trial = "from dm_control import suite; suite.load('pendulum', 'swingup').physics.render(8, 8)"
     chosen = os.environ.get("MUJOCO_GL")
     for renderer in [chosen] if chosen else ["egl", "osmesa", "glfw"]:
-        if subprocess.run(trial, env=os.environ | {"MUJOCO_GL": renderer}, capture_output=True).returncode == 0:
+        variables = os.environ | {"MUJOCO_GL": renderer}
+        if subprocess.run([sys.executable, "-c", trial], env=variables, capture_output=True).returncode == 0:
             os.environ["MUJOCO_GL"] = renderer
+            logging.getLogger("absl").addFilter(lambda log: "settotalmass" not in log.getMessage())  # cheetah's own XML
             importlib.import_module("torch._dynamo")  # loads triton, which crashes if it is loaded after Mesa
             return importlib.import_module("dm_control.suite"), importlib.import_module("shimmy")
     problem = f"MUJOCO_GL={chosen} cannot render here. Unset it, or install" if chosen else "no renderer works. Install"
@@ -817,7 +813,8 @@ def resolve(args: Args) -> Args:
         raise Refused(f"--action-repeat must divide an episode's {EPISODE_FRAMES} frames")
     tasks = {spelling(domain + task): f"{domain}-{task}" for domain, task in load_dm_control()[0].ALL_TASKS}
     if spelling(args.env_id) not in tasks:
-        raise Refused(f"unknown task {args.env_id!r}. {suggest(args.env_id, tasks) or 'For Atari, use fnc_atari.py.'}")
+        hint = suggest(args.env_id, tasks) or "For an Atari game, use fnc_atari.py."
+        raise Refused(f"unknown task {args.env_id!r}. {hint}")
     task = tasks[spelling(args.env_id)]
     args = fill_in(replace(args, env_id=task, action_repeat=args.action_repeat or ACTION_REPEATS.get(task, 2)))
     capacity, horizon = replay_shape(args)
@@ -895,6 +892,7 @@ def captured(function: Callable, enabled: bool) -> Callable:
 
 
 def prepare_machine(args: Args) -> None:
+    """Set the process up for speed, find out whether compiling works, and say how the run will go."""
     if platform.libc_ver()[0] == "glibc":  # reuse freed memory; by default, each large tensor is paged in anew
         m_trim_threshold, m_mmap_max = -1, -4
         ctypes.CDLL(None).mallopt(m_trim_threshold, -1)
@@ -970,8 +968,8 @@ class Run(ExitStack):
         if args.track:
             import wandb
 
-            where = {"entity": args.wandb_entity, "project": args.wandb_project_name, "dir": self.folder}
-            self.wandb = wandb.init(**where, name=self.folder.name, config=settings(args), id=self.id, resume="allow")
+            start = partial(wandb.init, entity=args.wandb_entity, project=args.wandb_project_name, dir=self.folder)
+            self.wandb = start(name=self.folder.name, config=settings(args), id=self.id, resume="allow")
             self.callback(self.wandb.finish)
         for entry in self.logs:
             self.publish(*entry)
@@ -1000,20 +998,18 @@ class Run(ExitStack):
         if kind and self.signal:  # any other error came mid-step, from a compiler that got the signal too
             raise KeyboardInterrupt(self.signal)
 
+    def header(self) -> dict[str, Any]:
+        return {"format": FORMAT, "args": settings(self.args), "wall_seconds": time.time() - self.started}
+
     def save(self) -> None:
-        networks = self.parts["agent"].networks()
-        check_finite({f"the {name} network": sum(map(torch.sum, nets.values())) for name, nets in networks.items()})
+        for weights in self.parts["agent"].networks().values():
+            check_finite({name: weight.sum() for name, weight in weights.items()})
         state = {name: part.state_dict() for name, part in self.parts.items()}
-        state |= {
-            "format": FORMAT,
-            "id": self.id,
-            "args": settings(self.args),
-            "wall_seconds": time.time() - self.started,
-        }
-        state |= {"step": self.step, "logs": self.logs, "curve": self.curve, "rng": torch.get_rng_state()}
+        state |= {"id": self.id, "step": self.step, "logs": self.logs, "curve": self.curve}
+        state["rng"] = torch.get_rng_state()
         if self.args.device == "cuda":
             state["cuda_rng"] = torch.cuda.get_rng_state()
-        write_atomically(self.checkpoint, partial(torch.save, state))
+        write_atomically(self.checkpoint, partial(torch.save, self.header() | state))
         self.last_save = time.time()
 
     def log(self, group: str, values: dict[str, Any], step: int | None = None) -> None:
@@ -1041,25 +1037,13 @@ class Run(ExitStack):
     def finish(self, networks: dict[str, Any], scores: list[float], frames: int) -> dict[str, Any]:
         self.log_evaluation(scores, frames)
         args, tags = self.args, ("charts/episodic_return", "plasticity/dormant_ratio", "plasticity/effective_rank")
-        result = {
-            "format": FORMAT,
-            "suite": SUITE,
-            "task": args.env_id,
-            "method": args.exp_name,
-            "seed": args.seed,
-            "agent_steps": self.step,
-            "frames": frames,
-            "score": float(np.mean(scores)) if scores else None,
-            "eval_returns": scores,
-            "curve": self.curve,
-            "wall_seconds": time.time() - self.started,
-            "args": settings(args),
-            "versions": {"python": platform.python_version(), **versions()},
-            "training": {tag: [[step, log[tag]] for step, _, log in self.logs if tag in log] for tag in tags},
-        }
-        networks = {name: {key: value.cpu() for key, value in state.items()} for name, state in networks.items()}
-        model = {"format": FORMAT, "args": settings(args), **networks}
-        write_atomically(self.folder / "model.pt", partial(torch.save, model))
+        result: dict[str, Any] = {"suite": SUITE, "task": args.env_id, "method": args.exp_name, "seed": args.seed}
+        result |= {"agent_steps": self.step, "frames": frames, "score": float(np.mean(scores)) if scores else None}
+        result |= {"eval_returns": scores, "curve": self.curve, **self.header()}
+        result["versions"] = {"python": platform.python_version(), **versions()}
+        result["training"] = {tag: [[step, log[tag]] for step, _, log in self.logs if tag in log] for tag in tags}
+        networks = {name: {key: value.cpu() for key, value in weights.items()} for name, weights in networks.items()}
+        write_atomically(self.folder / "model.pt", partial(torch.save, self.header() | networks))
         write_atomically(self.folder / "result.json", lambda file: file.write(json.dumps(result).encode() + b"\n"))
         self.checkpoint.unlink(missing_ok=True)
         return result
@@ -1082,7 +1066,10 @@ def check_finite(values: dict[str, Tensor]) -> None:
 def copy_into(live: Any, saved: Any) -> None:
     """Load nested dicts of tensors in place: compiled code and CUDA graphs hold on to the live ones."""
     for name, value in live.items():
-        copy_into(value, saved[name]) if isinstance(value, dict) else value.copy_(saved[name])
+        if isinstance(value, dict):
+            copy_into(value, saved[name])
+        else:
+            value.copy_(saved[name])
 
 
 def head(tensor: Tensor, length: int) -> Tensor:
@@ -1092,7 +1079,7 @@ def head(tensor: Tensor, length: int) -> Tensor:
 
 def write_atomically(path: Path, write: Callable[[Any], object]) -> None:
     """Whenever the process dies, `path` holds either its old contents or all of the new."""
-    partial_file = path.with_name(f".{path.name}.partial")
+    partial_file = path.with_name(".partial")
     try:
         with partial_file.open("wb") as file:
             write(file)
@@ -1107,6 +1094,7 @@ def write_atomically(path: Path, write: Callable[[Any], object]) -> None:
 
 def read_saved(path: Path) -> dict[str, Any]:
     """Open a result, model or checkpoint, without running any pickled code."""
+    expected = {"result.json": "eval_returns", "checkpoint.pt": "step", "model.pt": "target"}[path.name]
     try:
         if path.suffix == ".json":
             saved = json.loads(path.read_bytes())
@@ -1115,12 +1103,14 @@ def read_saved(path: Path) -> dict[str, Any]:
                 if archive.testzip():  # torch.load does not look at checksums
                     raise zipfile.BadZipFile
             saved = torch.load(path, map_location="cpu", weights_only=True)
-        if saved["format"] <= FORMAT:
-            expected = {"result.json": "eval_returns", "checkpoint.pt": "step", "model.pt": "target"}[path.name]
-            return {**saved, "args": dict(saved["args"]), expected: saved[expected]}
+        newer = saved["format"] > FORMAT
     except Exception as error:
         raise Refused(f"{path} is damaged ({type(error).__name__}). Restore it, or use another --run-dir.") from error
-    raise Refused(f"{path} has format {saved['format']}, which is newer than this script. Update the script.")
+    if newer:
+        raise Refused(f"{path} has format {saved['format']}, which is newer than this script. Update the script.")
+    if not {"args", expected} <= saved.keys():
+        raise Refused(f"{path} is damaged (parts are missing). Restore it, or use another --run-dir.")
+    return saved
 
 
 def save_video(path: Path, player: Player, fps: float) -> None:
@@ -1134,8 +1124,8 @@ def save_video(path: Path, player: Player, fps: float) -> None:
             yield Image.fromarray(np.asarray(player.env.render()))
 
     first = Image.fromarray(np.asarray(player.env.render()))
-    options = {"save_all": True, "append_images": frames(), "duration": round(1000 / fps, -1), "loop": 0}
-    write_atomically(path, partial(first.save, format="GIF", **options))
+    write = partial(first.save, format="GIF", save_all=True, append_images=frames(), duration=1000 / fps, loop=0)
+    write_atomically(path, write)
 
 
 # ---- Command line ----
@@ -1227,10 +1217,10 @@ def parse(argv: Sequence[str]) -> tuple[Args, dict[str, Any]]:
         model = read_saved(path)
         if model["args"].keys() - settings(defaults).keys():
             raise Refused(f"{path} was saved by another script")
-        saved = {
-            k: tuple(v) if isinstance(v, list) else v for k, v in model["args"].items() if k not in RUNTIME.split()
-        }
-        defaults = Args(**saved | {"eval_episodes": saved["eval_episodes"] or Args.eval_episodes})
+        saved = {name: value for name, value in model["args"].items() if name not in RUNTIME.split()}
+        saved |= {name: tuple(value) for name, value in saved.items() if isinstance(value, list)}
+        saved["eval_episodes"] = saved["eval_episodes"] or Args.eval_episodes
+        defaults = Args(**saved)
     return resolve(tyro.cli(Args, args=argv, default=defaults, config=(tyro.conf.HelptextFromCommentsOff,))), model
 
 
@@ -1248,10 +1238,8 @@ def main() -> None:
         sys.exit(2)
     except KeyboardInterrupt as stop:
         if stop.args:
-            command = [sys.executable, *sys.argv] + (
-                [] if args.run_dir in sys.argv else ["--run-dir", str(args.run_dir)]
-            )
-            print(f"Stopped. Resume with:\n{shlex.join(command)}", file=sys.stderr)
+            folder = [] if args.run_dir in sys.argv else ["--run-dir", str(args.run_dir)]
+            print(f"Stopped. Resume with:\n{shlex.join([sys.executable, *sys.argv, *folder])}", file=sys.stderr)
         sys.exit(128 + (stop.args[0] if stop.args else signal.SIGINT))
     except (OSError, FloatingPointError) as error:
         sys.exit(f"error: {error}. The run has stopped, and its last good checkpoint stays.")

@@ -14,7 +14,8 @@ from helpers import contents, differing, logged, run_main
 
 COMMON = "--total-timesteps 40 --learning-starts 30 --batch-size 4 --log-interval 5 --eval-episodes 2 --no-compile"
 BRIEF = {
-    fnc_atari: f"{COMMON} --env-id Qbert --impala-channels 4 8 8 --hidden-size 32 --max-episode-steps 18 --eval-epsilon 0.5",
+    fnc_atari: f"{COMMON} --env-id Qbert --impala-channels 4 8 8 --hidden-size 32 --max-episode-steps 18"
+    " --eval-epsilon 0.5",
     fnc_dmc: f"{COMMON} --env-id reacher_easy --channels 4 8 8 8 --hidden-size 32 --action-repeat 125",
 }
 BAD_FOR_BOTH = {
