@@ -68,5 +68,11 @@ RECIPES = {
         flags="--preset fnc-small",
         variants={"fnc-small": "", "fnc-small-no-dnr": "--no-dnr"},
     ),
+    "cpu-dnr-short": Recipe(
+        tasks=("breakout",),
+        seeds=(1,),
+        flags="--preset fnc-small --total-timesteps 9000 --reset-interval 3000 --log-interval 50",
+        variants={"fnc-small": "", "fnc-small-no-dnr": "--no-dnr"},
+    ),
     "cpu-dmc": Recipe(suite="dmc", tasks=("cartpole-swingup", "ball_in_cup-catch"), seeds=(1,), frames=100_000),
 }

@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any, Literal
@@ -88,19 +89,19 @@ def matmul_rate(device: str, precision: str) -> float:
     return 2 * size**3 / seconds_per_call(lambda: matrix @ matrix, device)
 
 
-def build(suite: str, script: Any, args: Any, env: Any) -> tuple[Any, Any]:
+def build(script: Any, args: Any, env: Any) -> tuple[Any, Any]:
     """An agent and an empty buffer."""
-    if suite == "atari":
+    if script.SUITE == "atari":
         return script.Agent(args, int(env.action_space.n)), script.ReplayBuffer(*script.replay_shape(args), args.device)
     size = env.action_space.shape[0]
     return script.Agent(args, size), script.ReplayBuffer(*script.replay_shape(args), size, args.device)
 
 
-def flops_per_update(suite: str, script: Any, args: Any, env: gym.Env) -> int:
-    agent, replay = build(suite, script, replace(args, device="meta", compile=False, cuda_graphs=False), env)
+def flops_per_update(script: Any, args: Any, env: gym.Env) -> int:
+    agent, replay = build(script, replace(args, device="meta", compile=False, cuda_graphs=False), env)
     with FlopCounterMode(display=False) as counter:
         agent.optimizer.step = lambda: None  # no matrix products there
-        agent.update(replay, *([0] if suite == "atari" else []))
+        agent.update(replay, *([0] if script.SUITE == "atari" else []))
     return counter.get_total_flops()
 
 
@@ -110,13 +111,13 @@ def peak_gigabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
 
 
-def time_loop(suite: str, script: Any, args: Any, seconds: float) -> dict[str, str]:
+def time_loop(script: Any, args: Any, seconds: float) -> dict[str, str]:
     args.learning_starts = 300
-    if suite == "atari":
+    if script.SUITE == "atari":
         args.exploration_steps = 0  # so that the network acts at every step
     stride = int(np.ceil(1 / args.updates_per_step))
     skip = args.learning_starts + int(np.ceil(WARM_UP_UPDATES / args.updates_per_step))
-    watch = Stopwatch(environment(suite, script, args), skip, stride, seconds)
+    watch = Stopwatch(environment(script, args), skip, stride, seconds)
     with contextlib.suppress(Enough):
         script.train(args, lambda _: watch)
     memory = f"{peak_gigabytes():.1f}"
@@ -126,7 +127,7 @@ def time_loop(suite: str, script: Any, args: Any, seconds: float) -> dict[str, s
     step, in_env = float(np.mean(np.diff(watch.ends))), float(np.mean(watch.in_env[1:]))
     # On a GPU the environment steps while updates run, so taking its time off would flatter the update.
     update = (step - in_env * (args.device == "cpu")) / args.updates_per_step
-    flops, rate = flops_per_update(suite, script, args, watch), matmul_rate(args.device, args.precision)
+    flops, rate = flops_per_update(script, args, watch), matmul_rate(args.device, args.precision)
     first_step = time.time() - (time.perf_counter() - watch.ends[0])
     return {
         "start-up, s": f"{first_step - psutil.Process().create_time():.0f}",
@@ -140,17 +141,18 @@ def time_loop(suite: str, script: Any, args: Any, seconds: float) -> dict[str, s
     }
 
 
-def time_parts(suite: str, script: Any, args: Any, seconds: float) -> dict[str, str]:
+def time_parts(script: Any, args: Any) -> dict[str, str]:
     script.prepare_machine(args)
-    env, row = environment(suite, script, args), {}
+    args.eval_episodes = args.eval_episodes or 1
+    env, row = environment(script, args), {}
     player = script.Player(env, seed=(args.seed, 0))
     for capacity in (1_000_000, 100_000):
-        agent, replay = build(suite, script, replace(args, buffer_size=capacity, total_timesteps=capacity), env)
+        agent, replay = build(script, replace(args, buffer_size=capacity, total_timesteps=capacity), env)
         replay.count = capacity
         replay.ages += torch.arange(capacity, device=args.device)
-        (replay.priorities if suite == "atari" else replay.ready).fill_(1)
-        schedule = agent.schedule(0) if suite == "atari" else ()
-        sample = seconds_per_call(lambda: agent.sample(replay, args.batch_size, *schedule), args.device, 200)  # noqa: B023
+        (replay.priorities if script.SUITE == "atari" else replay.ready).fill_(1)
+        schedule = agent.schedule(0) if script.SUITE == "atari" else ()
+        sample = seconds_per_call(partial(agent.sample, replay, args.batch_size, *schedule), args.device, 200)
         row[f"sample of {capacity:,}, ms"] = f"{sample * 1e3:.2f}"
 
     def resume() -> None:
@@ -172,17 +174,16 @@ def time_parts(suite: str, script: Any, args: Any, seconds: float) -> dict[str, 
 
     start = time.perf_counter()
     with contextlib.suppress(Enough):
-        script.evaluate(agent, lambda args: environment(suite, script, args), each_step)
+        script.evaluate(agent, partial(environment, script), each_step)
     row["evaluation start, s"] = f"{calls[0] - start:.1f}"
-    row["evaluation, ms a step"] = (
-        f"{np.median(np.diff(calls)) * 1e3 / (args.eval_episodes if suite == 'atari' else 1):.2f}"
-    )
+    games = args.eval_episodes if script.SUITE == "atari" else 1
+    row["evaluation, ms a step"] = f"{np.median(np.diff(calls)) * 1e3 / games:.2f}"
     env.close()
     return row
 
 
-def environment(suite: str, script: Any, args: Any) -> gym.Env:
-    return script.Atari(args) if suite == "atari" else script.DMControl(args)
+def environment(script: Any, args: Any) -> gym.Env:
+    return script.Atari(args) if script.SUITE == "atari" else script.DMControl(args)
 
 
 def measure(suite: str, flags: list[str], options: Args) -> dict[str, str]:
@@ -190,7 +191,7 @@ def measure(suite: str, flags: list[str], options: Args) -> dict[str, str]:
     with tempfile.TemporaryDirectory() as folder:
         args = script.parse([*flags, "--run-dir", folder])[0]
         with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-            row = (time_parts if options.parts else time_loop)(suite, script, args, options.seconds)
+            row = time_parts(script, args) if options.parts else time_loop(script, args, options.seconds)
     where = (
         f"{args.device}, {torch.get_num_threads()} threads" if args.device == "cpu" else torch.cuda.get_device_name()
     )
