@@ -98,7 +98,7 @@ class Args:
     dnr_layers: Literal["head", "all"] = "head"
     """where DNR applies: the hidden layer of the Q head, or the convolutions as well"""
     spu: bool = True
-    """act with the momentum network instead of the online one"""
+    """act with the momentum network instead of the online one, as SR-SPR and BBF do too"""
 
     # Resets and annealing
     reset_interval: int = 20_000
@@ -332,7 +332,8 @@ class Player:
 
 # ---- Networks ----
 
-Activations = dict[nn.Module, Tensor]  # a forward pass notes each hidden layer's output here, for DNR
+# A forward pass notes each hidden layer's output in a dict called `seen`, for DNR. Other callers pass {}.
+Activations = dict[nn.Module, Tensor]
 
 
 def as_input(images: Tensor, precision: str) -> Tensor:
@@ -419,7 +420,8 @@ def make_encoder(args: Args) -> nn.Module:
 def rescale(latent: Tensor) -> Tensor:
     """Stretch each sample to [0, 1], so that encoded and predicted latents share a scale."""
     x = latent.float()
-    low, high = x.amin((1, 2, 3), keepdim=True), x.amax((1, 2, 3), keepdim=True)
+    # Not amin and amax: their gradients test for equality, which compiled bf16 code can round away.
+    low, high = x.flatten(1).min(1).values.view(-1, 1, 1, 1), x.flatten(1).max(1).values.view(-1, 1, 1, 1)
     return ((x - low) / (high - low + 1e-5)).to(latent.dtype)
 
 
@@ -530,18 +532,20 @@ class ReplayBuffer:
         """Store the newest frame of a state, the action taken there, and what came of it."""
         slot = self.count % self.capacity
         self.frames[slot].copy_(torch.from_numpy(frame), non_blocking=True)
-        self.actions[slot], self.rewards[slot], self.terminals[slot] = action, reward, terminal
-        self.ages[slot] = self.age
+        self.actions[slot].fill_(action)
+        self.rewards[slot].fill_(reward)
+        self.terminals[slot].fill_(terminal)
+        self.ages[slot].fill_(self.age)
         for later in range(STACK):  # these slots' stacks held the frame just overwritten
-            self.priorities[(slot + later) % self.capacity] = 0
-        if self.count >= self.horizon:  # this slot's window has just become complete
+            self.priorities[(slot + later) % self.capacity].zero_()
+        if self.count >= self.horizon:  # this slot's window has just become complete; a last frame is never drawn
             ready = slot - self.horizon
             self.priorities[ready] = self.max_priority * (self.actions[ready] >= 0)
         self.count += 1
         self.age = 0 if terminal else self.age + 1
 
     def add_last_frame(self, frame: np.ndarray) -> None:
-        """A time limit is no terminal: keep the frame that it cut off, to bootstrap from. It has no action."""
+        """A time limit is no terminal: keep the frame that it cut off, to bootstrap from. Its action is -1."""
         self.add(frame, action=-1, reward=0.0, terminal=False)
         self.age = 0
 
@@ -551,13 +555,13 @@ class ReplayBuffer:
         cumulative = self.priorities.cumsum(0)
         parts = torch.arange(1, size + 1, dtype=torch.float64, device=self.device)
         draws = (parts - torch.rand_like(parts)) / size * cumulative[-1]
-        slots = torch.searchsorted(cumulative, draws) % self.capacity
+        slots = torch.searchsorted(cumulative, draws).clamp(max=self.capacity - 1)  # in range even after a NaN
         priorities = self.priorities[slots]
         weights = ((priorities.min() / priorities) ** correction).float()
 
         k = torch.arange(self.horizon + 1, device=self.device)[:, None]  # steps ahead
         window = (slots + k) % self.capacity  # (horizon + 1, B)
-        same_life = self.ages[window] == self.ages[slots] + k
+        same_life = self.ages[window] == self.ages[slots] + k  # k slots on is k steps older, or in another life
         summed = same_life & (k < n)
         returns = (summed * gamma**k * self.rewards[window]).sum(0)
         ended = (summed & self.terminals[window]).any(0)
@@ -582,7 +586,7 @@ class ReplayBuffer:
 
     def state_dict(self) -> dict[str, Any]:
         names = ("frames", "actions", "rewards", "terminals", "ages", "priorities")
-        slots = {name: head(getattr(self, name), self.count) for name in names}
+        slots = {name: first_rows(getattr(self, name), self.count) for name in names}
         return {"count": self.count, "age": self.age, "max_priority": self.max_priority, "slots": slots}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
@@ -636,17 +640,20 @@ def spr_loss(predictions: Tensor, targets: Tensor, mask: Tensor) -> Tensor:
 def compute_losses(online: QNetwork, target: QNetwork, batch: Batch, args: Args) -> tuple[Tensor, Tensor, Tensor]:
     """The loss to minimize, and each sample's Q loss and SPR loss."""
     size = len(batch.returns)
+    each = torch.arange(size, device=batch.returns.device)
     images = augment(batch.states.flatten(0, 1), args.max_shift, args.intensity_noise)
     states = as_input(images, args.precision).unflatten(0, (-1, size))
-    each = torch.arange(size, device=states.device)
+    current, later, bootstrap = states[0], states[1:], states[-1]
 
     with torch.no_grad():
-        later = target.encode(states[1:].flatten(0, 1), {}).unflatten(0, (-1, size))  # s_t+1 to s_t+K, then s_t+n
-        best = online(states[-1]).argmax(1)  # double Q-learning: one network chooses, the other evaluates
-        returns = bellman_target(target.logits(later[-1])[each, best], batch.returns, batch.discounts, target.support)
+        later_latents = target.encode(later.flatten(0, 1), {}).unflatten(0, (-1, size))  # one pass serves both losses
+        future_latents, bootstrap_latent = later_latents[:-1], later_latents[-1]
+        best = online(bootstrap).argmax(1)  # double Q-learning: one network chooses, the other evaluates
+        next_logits = target.logits(bootstrap_latent)[each, best]
+        target_distribution = bellman_target(next_logits, batch.returns, batch.discounts, target.support)
 
-    latent = online.encode(states[0], {})
-    q_losses = q_loss(online.logits(latent)[each, batch.actions[0]], returns)
+    latent = online.encode(current, {})
+    q_losses = q_loss(online.logits(latent)[each, batch.actions[0]], target_distribution)
 
     spr_losses = torch.zeros_like(q_losses)
     if online.spr:  # imagine the next K latents, and match the momentum network's view of the real ones
@@ -655,7 +662,7 @@ def compute_losses(online: QNetwork, target: QNetwork, batch: Batch, args: Args)
             latent = online.transition(latent, action, {})
             imagined.append(latent.flatten(1))
         predictions = online.predictor(online.projection(torch.stack(imagined), noise=False))
-        spr_losses = spr_loss(predictions, target.projection(later[:-1].flatten(2), noise=False), batch.spr_mask)
+        spr_losses = spr_loss(predictions, target.projection(future_latents.flatten(2), noise=False), batch.spr_mask)
 
     loss = (batch.weights * (q_losses + args.spr_weight * spr_losses)).mean()
     return loss, q_losses.detach(), spr_losses.detach()
@@ -682,36 +689,35 @@ def effective_rank(activations: Tensor) -> Tensor:
     return torch.special.entr(F.normalize(singular_values, p=1, dim=0)).sum().exp()
 
 
-def fresh_weights(weight: Tensor, dim: int, neurons: Tensor | slice) -> Tensor:
-    """A new Xavier-uniform draw for some neurons along dimension `dim` of a weight, with those neurons first."""
-    bound = math.sqrt(6 / ((weight.shape[0] + weight.shape[1]) * weight[0, 0].numel()))
-    return torch.empty_like(weight.transpose(0, dim)[neurons]).uniform_(-bound, bound)
-
-
 @torch.no_grad()
 def reactivate(dormant: Tensor, layer: Any, readers: list[Any], optimizer: torch.optim.Optimizer, beta: float) -> None:
-    """Algorithm 1: the weights into and out of a layer's dormant neurons become beta * old + (1 - beta) * fresh.
-
-    Their biases return to 0, and Adam forgets those weights' moments, which belong to the neuron's old role.
-    """
-
-    def shrink_and_perturb(weight: Tensor, dim: int, mask: Tensor) -> None:
-        # A CPU saves time by visiting only the masked neurons. A GPU would stall to list them, so it visits all.
-        visit = mask.nonzero()[:, 0] if mask.is_cpu else slice(None)
-        mask = mask[visit].view(-1, *[1] * (weight.dim() - 1))
-        by_neuron = weight.transpose(0, dim)
-        by_neuron[visit] = by_neuron[visit].lerp_(fresh_weights(weight, dim, visit), mask * (1.0 - beta))
-        for moment in ("exp_avg", "exp_avg_sq"):
-            optimizer.state[weight][moment].transpose(0, dim)[visit] *= ~mask
-
-    shrink_and_perturb(layer.weight, 0, dormant)
+    """Algorithm 1, for one layer: renew the weights into and out of its dormant neurons, and zero their biases."""
+    shrink_and_perturb(layer.weight, 0, dormant, optimizer, beta)
     layer.bias.masked_fill_(dormant, 0)
     for reader in readers:
         inputs = reader.weight.shape[1]
         if isinstance(reader, nn.Linear):  # it may read a flattened map, with many inputs per channel
-            shrink_and_perturb(reader.weight, 1, dormant.repeat_interleave(inputs // len(dormant)))
+            outgoing = dormant.repeat_interleave(inputs // len(dormant))
         else:  # a convolution may read other planes after these channels
-            shrink_and_perturb(reader.weight, 1, F.pad(dormant, (0, inputs - len(dormant))))
+            outgoing = F.pad(dormant, (0, inputs - len(dormant)))
+        shrink_and_perturb(reader.weight, 1, outgoing, optimizer, beta)
+
+
+def shrink_and_perturb(weight: Tensor, dim: int, mask: Tensor, optimizer: torch.optim.Optimizer, beta: float) -> None:
+    """weight = beta * weight + (1 - beta) * fresh, in the masked rows (dim 0) or columns (dim 1). Adam forgets them."""
+    # A CPU saves time by visiting only the masked neurons. A GPU would stall to list them, so it visits all.
+    visit = mask.nonzero()[:, 0] if mask.is_cpu else slice(None)
+    mask = mask[visit].view(-1, *[1] * (weight.dim() - 1))
+    by_neuron = weight.transpose(0, dim)
+    by_neuron[visit] = by_neuron[visit].lerp_(fresh_weights(weight, dim, visit), mask * (1.0 - beta))
+    for moment in ("exp_avg", "exp_avg_sq"):
+        optimizer.state[weight][moment].transpose(0, dim)[visit] *= ~mask
+
+
+def fresh_weights(weight: Tensor, dim: int, neurons: Tensor | slice) -> Tensor:
+    """A new Xavier-uniform draw for some neurons along dimension `dim` of a weight, with those neurons first."""
+    bound = math.sqrt(6 / ((weight.shape[0] + weight.shape[1]) * weight[0, 0].numel()))
+    return torch.empty_like(weight.transpose(0, dim)[neurons]).uniform_(-bound, bound)
 
 
 @torch.no_grad()
@@ -750,9 +756,9 @@ def reset_due(step: int, args: Args) -> bool:
 # ---- Agent ----
 
 
-def make_optimizer(groups: list[dict[str, Any]], learning_rate: float, eps: float) -> torch.optim.Optimizer:
+def make_optimizer(groups: list[dict[str, Any]], lr: float, eps: float, capturable: bool) -> torch.optim.Optimizer:
     """AdamW with its state made now, not at the first step, so that DNR, resets and resuming can edit it in place."""
-    optimizer = torch.optim.AdamW(groups, learning_rate, eps=eps, weight_decay=0.0, fused=True, capturable=True)
+    optimizer = torch.optim.AdamW(groups, lr, eps=eps, weight_decay=0.0, fused=True, capturable=capturable)
     for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
         moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
         optimizer.state[parameter] = {"step": parameter.new_zeros(()), **moments}
@@ -769,17 +775,16 @@ class Agent:
         self.parameters: list[Tensor] = list(self.online.parameters())
         weights = {"params": [p for p in self.parameters if p.dim() > 1], "weight_decay": args.weight_decay}
         biases = {"params": [p for p in self.parameters if p.dim() == 1]}
-        self.optimizer = make_optimizer([weights, biases], args.learning_rate, args.adam_eps)
+        self.optimizer = make_optimizer([weights, biases], args.learning_rate, args.adam_eps, args.cuda_graphs)
         self.updates, self.updates_since_reset = 0, 0
         self.losses: dict[str, Tensor] = {}  # of the latest update
 
-        # Speed only: each of these computes the same as the function that it wraps.
-        self.sample = compiled(ReplayBuffer.sample, args.compile)
-        self.channels_last = compiled(channels_last, args.compile)
+        # Each fast_ function computes the same as the one that it wraps. See "Speed", below the training loop.
+        self.fast_sample = then_channels_last(compiled(ReplayBuffer.sample, args.compile), args.compile)
         self.fast_dormant = compiled(self.dormant, args.compile)
-        self.compute_losses = compiled(compute_losses, args.compile)
+        self.fast_losses = compiled(compute_losses, args.compile)
         self.fast_greedy = captured(compiled(self.greedy, args.compile), args.cuda_graphs)
-        self.fast_replay_and_learn = captured(self.replay_and_learn, args.cuda_graphs)
+        self.fast_learn = captured(self.learn, args.cuda_graphs)
 
     def greedy(self, states: Tensor) -> Tensor:
         return self.policy(as_input(states, self.args.precision)).argmax(1)
@@ -802,19 +807,21 @@ class Agent:
 
     def update(self, replay: ReplayBuffer, step: int) -> None:
         move_target = (self.updates + 1) % self.args.target_network_frequency == 0
-        self.losses = self.fast_replay_and_learn(replay, self.schedule(step), move_target)
+        self.losses = self.fast_learn(replay, self.schedule(step), move_target)
         self.updates += 1
         self.updates_since_reset += 1
 
-    def replay_and_learn(self, replay: ReplayBuffer, schedule: Tensor, move_target: bool) -> dict[str, Tensor]:
+    def learn(self, replay: ReplayBuffer, schedule: Tensor, move_target: bool) -> dict[str, Tensor]:
+        """One update: sample, reactivate, take a gradient step, and move the momentum network."""
         args = self.args
-        batch = self.channels_last(self.sample(replay, args.batch_size, *schedule))
+        n, gamma, correction = schedule
+        batch = self.fast_sample(replay, args.batch_size, n, gamma, correction)
 
         if args.dnr:
             for layer, dormant in self.fast_dormant(batch.states[0], batch.actions[0]).items():
                 reactivate(dormant, layer, self.readers[layer], self.optimizer, args.dnr_beta)
 
-        loss, q_losses, spr_losses = self.compute_losses(self.online, self.target, batch, args)
+        loss, q_losses, spr_losses = self.fast_losses(self.online, self.target, batch, args)
         self.optimizer.zero_grad()
         loss.backward()
         grad_norm = nn.utils.clip_grad_norm_(self.parameters, args.max_grad_norm or math.inf)
@@ -839,10 +846,10 @@ class Agent:
         for network in (self.online, self.target):
             fresh = QNetwork(self.args, self.n_actions).state_dict()
             for name, parameter in network.named_parameters():
-                kept = name.startswith(("encoder.", "transition."))
-                parameter.lerp_(fresh[name], 1 - self.args.reset_keep if kept else 1.0)
+                keep = self.args.reset_keep if name.startswith(("encoder.", "transition.")) else 0.0
+                parameter.lerp_(fresh[name], 1 - keep)
                 for key, value in self.optimizer.state.get(parameter, {}).items():
-                    if key == "step" or not kept:
+                    if key == "step" or not keep:  # Adam starts over, but keeps the moments of weights that stay
                         value.zero_()
         self.updates_since_reset = 0
 
@@ -885,7 +892,7 @@ def train(args: Args, make_env: MakeEnv = Atari) -> dict[str, Any]:
         prepare_machine(args)
         torch.manual_seed(args.seed)
         env: Any = make_env(args)
-        player = Player(env, seed=(args.seed, 0))
+        player = Player(env, seed=(args.seed, 0))  # evaluation plays the episodes of (seed, 1)
         agent = Agent(args, int(env.action_space.n))
         replay = ReplayBuffer(*replay_shape(args), args.device)
         run.resume(agent=agent, replay=replay, player=player)
@@ -990,16 +997,21 @@ def play(args: Args, networks: dict[str, Any]) -> list[float]:
 # ---- Speed ----
 
 
-def channels_last(batch: Batch) -> Batch:
-    """The same batch, with each pixel's frames side by side in memory, where convolutions read them fastest."""
-    states = batch.states.flatten(0, 1).contiguous(memory_format=torch.channels_last)
-    return batch._replace(states=states.view(batch.states.shape))
-
-
 def compiled(function: Callable, enabled: bool) -> Callable:
     """torch.compile, drawing the same random numbers as eager code."""
     options: dict[str, Any] = {"fallback_random": True}
     return torch.compile(function, fullgraph=True, dynamic=False, options=options) if enabled else function
+
+
+def then_channels_last(sample: Callable[..., Batch], compile: bool) -> Callable[..., Batch]:
+    """Put each pixel's frames side by side in memory, as convolutions like. This is quickest as a pass of its own."""
+
+    def rearrange(batch: Batch) -> Batch:
+        states = batch.states.flatten(0, 1).contiguous(memory_format=torch.channels_last)
+        return batch._replace(states=states.view(batch.states.shape))
+
+    fast_rearrange = compiled(rearrange, compile)
+    return lambda *inputs: fast_rearrange(sample(*inputs))
 
 
 def captured(function: Callable, enabled: bool) -> Callable:
@@ -1040,6 +1052,7 @@ def prepare_machine(args: Args) -> None:
         ctypes.CDLL(None).mallopt(m_trim_threshold, -1)
         ctypes.CDLL(None).mallopt(m_mmap_max, 0)
     torch.set_flush_denormal(True)  # Adam's moments decay into denormal numbers, which a CPU is slow with
+    torch.backends.cudnn.allow_tf32 = False  # on a GPU, fp32 should mean fp32
     torch.compiler.reset()  # earlier runs in this process would count against its limit on recompiling
     try:
         compiled(lambda x: x + 1, args.compile)(torch.zeros(8, device=args.device))
@@ -1093,51 +1106,43 @@ class Run(ExitStack):
         self.parts, args = parts, self.args
         for number in (signal.SIGINT, signal.SIGTERM):
             self.callback(signal.signal, number, signal.signal(number, lambda n, _: setattr(self, "signal", n)))
-        self.push(self.save_if_stopped)
+        self.push(self.blame_signal)
+        self.rng = rng_states(args.device) | self.saved.get("rng", {})  # as of the last whole step
         if self.saved:
             for name, part in parts.items():
                 part.load_state_dict(self.saved[name])
-            torch.set_rng_state(self.saved["rng"])
-            if args.device == "cuda" and "cuda_rng" in self.saved:
-                torch.cuda.set_rng_state(self.saved["cuda_rng"])
+            torch.set_rng_state(self.rng["cpu"].clone())
+            if args.device == "cuda":
+                torch.cuda.set_rng_state(self.rng["cuda"].clone())
             self.saved.clear()
             print(f"Resuming at step {self.step}.", flush=True)
         else:
             self.save()
         # The events file is rebuilt from the checkpoint, so steps that are about to be repeated appear once.
         self.events = RecordWriter(self.enter_context((self.folder / "events.out.tfevents.fnc").open("wb")))
-        self.wandb = None
-        if args.track:
-            import wandb
-
-            start = partial(wandb.init, entity=args.wandb_entity, project=args.wandb_project_name, dir=self.folder)
-            self.wandb = start(name=self.folder.name, config=settings(args), id=self.id, resume="allow")
-            self.callback(self.wandb.finish)
+        self.wandb = self.enter_context(start_wandb(args, self.id)) if args.track else None
         for entry in self.logs:
             self.publish(*entry)
 
     def steps(self) -> Iterator[int]:
         """Count the remaining steps, with a progress bar, and save or stop between them."""
         total, interval = self.args.total_timesteps, self.args.checkpoint_interval
-        bar = self.enter_context(tqdm(initial=self.step, total=total, unit="step", mininterval=1, smoothing=0.1))
-        while self.step < total:
-            self.stop_if_asked()
-            yield self.step
-            self.step += 1
-            bar.update()
-            if interval and (self.step % interval == 0 or self.step == total or time.time() > self.last_save + 900):
-                self.save()
-        bar.close()
+        with tqdm(initial=self.step, total=total, unit="step", mininterval=1, smoothing=0.1) as bar:
+            while self.step < total:
+                yield self.step
+                self.step, self.rng = self.step + 1, rng_states(self.args.device)
+                self.stop_if_asked()  # before printing: Ctrl-C may have closed the pipe that we print to
+                if interval and (self.step % interval == 0 or self.step == total or time.time() > self.last_save + 900):
+                    self.save()
+                bar.update()
 
     def stop_if_asked(self) -> None:
         if self.signal:
-            raise KeyboardInterrupt
-
-    def save_if_stopped(self, kind: Any, *_: Any) -> None:
-        """Runs on leaving the `with` block, by when an evaluation has given back training's random numbers."""
-        if kind is KeyboardInterrupt and self.signal:
             self.save()
-        if kind and self.signal:  # any other error came mid-step, from a compiler that got the signal too
+            raise KeyboardInterrupt(self.signal)
+
+    def blame_signal(self, error: Any, *_: Any) -> None:
+        if error and self.signal:  # a signal that also reaches the compiler makes it fail, mid-step
             raise KeyboardInterrupt(self.signal)
 
     def header(self) -> dict[str, Any]:
@@ -1147,10 +1152,7 @@ class Run(ExitStack):
         for weights in self.parts["agent"].networks().values():
             check_finite({name: weight.sum() for name, weight in weights.items()})
         state = {name: part.state_dict() for name, part in self.parts.items()}
-        state |= {"id": self.id, "step": self.step, "logs": self.logs, "curve": self.curve}
-        state["rng"] = torch.get_rng_state()
-        if self.args.device == "cuda":
-            state["cuda_rng"] = torch.cuda.get_rng_state()
+        state |= {"id": self.id, "step": self.step, "rng": self.rng, "logs": self.logs, "curve": self.curve}
         write_atomically(self.checkpoint, partial(torch.save, self.header() | state))
         self.last_save = time.time()
 
@@ -1191,6 +1193,20 @@ class Run(ExitStack):
         return result
 
 
+def start_wandb(args: Args, run_id: str) -> Any:
+    import wandb
+
+    start = partial(wandb.init, entity=args.wandb_entity, project=args.wandb_project_name, dir=args.run_dir)
+    try:
+        return start(name=Path(str(args.run_dir)).name, config=settings(args), id=run_id, resume="allow")
+    except wandb.Error as error:
+        raise OSError(f"Weights & Biases did not start: {error}") from error
+
+
+def rng_states(device: str) -> dict[str, Tensor]:
+    return {"cpu": torch.get_rng_state()} | ({"cuda": torch.cuda.get_rng_state()} if device == "cuda" else {})
+
+
 @contextmanager
 def own_random_numbers(seed: int, device: str) -> Iterator[None]:
     """Measuring an agent must not change what it goes on to learn."""
@@ -1202,7 +1218,7 @@ def own_random_numbers(seed: int, device: str) -> Iterator[None]:
 def check_finite(values: dict[str, Tensor]) -> None:
     for name, value in values.items():
         if not math.isfinite(value):
-            raise FloatingPointError(f"{name} became NaN or infinite; a lower --learning-rate may help")
+            raise FloatingPointError(f"{name} became NaN or infinite; try a lower --learning-rate, in a new --run-dir")
 
 
 def copy_into(live: Any, saved: Any) -> None:
@@ -1214,7 +1230,7 @@ def copy_into(live: Any, saved: Any) -> None:
             value.copy_(saved[name])
 
 
-def head(tensor: Tensor, length: int) -> Tensor:
+def first_rows(tensor: Tensor, length: int) -> Tensor:
     """tensor[:length], for saving: a plain slice would take all of the tensor's storage into the file."""
     return torch.from_numpy(tensor[:length].cpu().numpy())
 
@@ -1244,7 +1260,7 @@ def read_saved(path: Path) -> dict[str, Any]:
             with zipfile.ZipFile(path) as archive:
                 if archive.testzip():  # torch.load does not look at checksums
                     raise zipfile.BadZipFile
-            saved = torch.load(path, map_location="cpu", weights_only=True)
+            saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
         newer = saved["format"] > FORMAT
     except Exception as error:
         raise Refused(f"{path} is damaged ({type(error).__name__}). Restore it, or use another --run-dir.") from error
@@ -1256,8 +1272,8 @@ def read_saved(path: Path) -> dict[str, Any]:
 
 
 def save_video(path: Path, player: Player, fps: float) -> None:
-    """Play the player's episode again, filming it."""
-    actions = player.actions
+    """Play the player's episode again, filming up to ten minutes: a GIF cannot hold a still picture for longer."""
+    actions = player.actions[: int(600 * fps)]
     player.start(player.episode)
 
     def frames() -> Iterator[Image.Image]:
@@ -1360,6 +1376,7 @@ def parse(argv: Sequence[str]) -> tuple[Args, dict[str, Any]]:
         if model["args"].keys() - settings(defaults).keys():
             raise Refused(f"{path} was saved by another script")
         saved = {name: value for name, value in model["args"].items() if name not in RUNTIME.split()}
+        saved["precision"] = model["args"]["precision"]
         saved |= {name: tuple(value) for name, value in saved.items() if isinstance(value, list)}
         saved["eval_episodes"] = saved["eval_episodes"] or Args.eval_episodes
         defaults = Args(**saved)

@@ -270,7 +270,8 @@ class Player:
 
 # ---- Networks ----
 
-Activations = dict[nn.Module, Tensor]  # a forward pass notes each hidden layer's output here, for DNR
+# A forward pass notes each hidden layer's output in a dict called `seen`, for DNR. Other callers pass {}.
+Activations = dict[nn.Module, Tensor]
 
 
 def as_input(images: Tensor, precision: str) -> Tensor:
@@ -422,9 +423,11 @@ class ReplayBuffer:
         slot = self.count % self.capacity
         self.frames[slot].copy_(torch.from_numpy(frame), non_blocking=True)
         self.actions[slot].copy_(torch.tensor(action), non_blocking=True)
-        self.rewards[slot], self.terminals[slot], self.ages[slot] = reward, terminal, self.age
+        self.rewards[slot].fill_(reward)
+        self.terminals[slot].fill_(terminal)
+        self.ages[slot].fill_(self.age)
         for later in range(STACK):  # these slots' stacks held the frame just overwritten
-            self.ready[(slot + later) % self.capacity] = False
+            self.ready[(slot + later) % self.capacity].fill_(False)
         if self.count >= self.horizon:  # this slot's window has just become complete; a last frame leads nowhere
             old = slot - self.horizon
             self.ready[old] = self.terminals[old] | (self.ages[old + 1] > 0)
@@ -444,7 +447,7 @@ class ReplayBuffer:
 
         k = torch.arange(self.horizon + 1, device=self.device)[:, None]  # steps ahead
         window = (slots + k) % self.capacity  # (K + 1, B)
-        same_episode = self.ages[window] == self.ages[slots] + k
+        same_episode = self.ages[window] == self.ages[slots] + k  # k slots on is k steps older, or in another
         window = torch.where(same_episode, window, slots)  # what will be masked is filled with s_t
         back = torch.arange(STACK - 1, -1, -1, device=self.device).minimum(self.ages[window][..., None])
         states = self.frames[(window[..., None] - back) % self.capacity]  # an episode's first frame is repeated
@@ -452,7 +455,8 @@ class ReplayBuffer:
 
     def state_dict(self) -> dict[str, Any]:
         names = ("frames", "actions", "rewards", "terminals", "ages", "ready")
-        return {"count": self.count, "age": self.age, "slots": {n: head(getattr(self, n), self.count) for n in names}}
+        slots = {name: first_rows(getattr(self, name), self.count) for name in names}
+        return {"count": self.count, "age": self.age, "slots": slots}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.count, self.age = saved["count"], saved["age"]
@@ -489,15 +493,17 @@ def td_target(next_q: Tensor, next_log_prob: Tensor, temperature: Tensor, batch:
 
 
 def critic_losses(critic: Critic, target: Critic, actor: Actor, batch: Batch, args: Args) -> dict[str, Tensor]:
+    """Both Q heads' squared TD errors, plus the SPR loss if there is one. The states are already augmented."""
+    current, later = batch.states[0], batch.states[1:]
     with torch.no_grad():
-        later = target.embed(target.encoder(batch.states[1:].flatten(0, 1), {})).unflatten(0, (len(batch.actions), -1))
-        next_action, next_log_prob = actor(critic.encoder(batch.states[1], {}))
-        next_q = target(later[0], next_action, {})
-        returns = td_target(next_q, next_log_prob, actor.log_temperature.exp(), batch, args.gamma)
+        later_latents = target.embed(target.encoder(later.flatten(0, 1), {})).unflatten(0, later.shape[:2])
+        next_action, next_log_prob = actor(critic.encoder(later[0], {}))
+        next_q = target(later_latents[0], next_action, {})
+        target_q = td_target(next_q, next_log_prob, actor.log_temperature.exp(), batch, args.gamma)
 
-    latent = critic.embed(critic.encoder(batch.states[0], {}))
+    latent = critic.embed(critic.encoder(current, {}))
     q = critic(latent, batch.actions[0], {})
-    qf_loss = (q - returns).square().mean(1).sum()
+    qf_loss = (q - target_q).square().mean(1).sum()
     if not critic.spr:
         return {"critic_loss": qf_loss, "q_values": q.detach().mean()}
 
@@ -505,7 +511,7 @@ def critic_losses(critic: Critic, target: Critic, actor: Actor, batch: Batch, ar
     for action in batch.actions:
         latent = critic.transition(latent, action, {}).tanh()
         imagined.append(latent)
-    spr = spr_loss(critic.predictor(torch.stack(imagined)), later, batch.spr_mask).mean()
+    spr = spr_loss(critic.predictor(torch.stack(imagined)), later_latents, batch.spr_mask).mean()
     return {"critic_loss": qf_loss + args.spr_weight * spr, "q_values": q.detach().mean(), "spr_loss": spr.detach()}
 
 
@@ -542,36 +548,35 @@ def effective_rank(activations: Tensor) -> Tensor:
     return torch.special.entr(F.normalize(singular_values, p=1, dim=0)).sum().exp()
 
 
-def fresh_weights(weight: Tensor, dim: int, neurons: Tensor | slice) -> Tensor:
-    """A new Xavier-uniform draw for some neurons along dimension `dim` of a weight, with those neurons first."""
-    bound = math.sqrt(6 / ((weight.shape[0] + weight.shape[1]) * weight[0, 0].numel()))
-    return torch.empty_like(weight.transpose(0, dim)[neurons]).uniform_(-bound, bound)
-
-
 @torch.no_grad()
 def reactivate(dormant: Tensor, layer: Any, readers: list[Any], optimizer: torch.optim.Optimizer, beta: float) -> None:
-    """Algorithm 1: the weights into and out of a layer's dormant neurons become beta * old + (1 - beta) * fresh.
-
-    Their biases return to 0, and Adam forgets those weights' moments, which belong to the neuron's old role.
-    """
-
-    def shrink_and_perturb(weight: Tensor, dim: int, mask: Tensor) -> None:
-        # A CPU saves time by visiting only the masked neurons. A GPU would stall to list them, so it visits all.
-        visit = mask.nonzero()[:, 0] if mask.is_cpu else slice(None)
-        mask = mask[visit].view(-1, *[1] * (weight.dim() - 1))
-        by_neuron = weight.transpose(0, dim)
-        by_neuron[visit] = by_neuron[visit].lerp_(fresh_weights(weight, dim, visit), mask * (1.0 - beta))
-        for moment in ("exp_avg", "exp_avg_sq"):
-            optimizer.state[weight][moment].transpose(0, dim)[visit] *= ~mask
-
-    shrink_and_perturb(layer.weight, 0, dormant)
+    """Algorithm 1, for one layer: renew the weights into and out of its dormant neurons, and zero their biases."""
+    shrink_and_perturb(layer.weight, 0, dormant, optimizer, beta)
     layer.bias.masked_fill_(dormant, 0)
     for reader in readers:
         inputs = reader.weight.shape[1]
         if isinstance(reader, nn.Linear):  # it may read a flattened map, with many inputs per channel
-            shrink_and_perturb(reader.weight, 1, dormant.repeat_interleave(inputs // len(dormant)))
+            outgoing = dormant.repeat_interleave(inputs // len(dormant))
         else:  # a convolution may read other planes after these channels
-            shrink_and_perturb(reader.weight, 1, F.pad(dormant, (0, inputs - len(dormant))))
+            outgoing = F.pad(dormant, (0, inputs - len(dormant)))
+        shrink_and_perturb(reader.weight, 1, outgoing, optimizer, beta)
+
+
+def shrink_and_perturb(weight: Tensor, dim: int, mask: Tensor, optimizer: torch.optim.Optimizer, beta: float) -> None:
+    """weight = beta * weight + (1 - beta) * fresh, in the masked rows (dim 0) or columns (dim 1). Adam forgets them."""
+    # A CPU saves time by visiting only the masked neurons. A GPU would stall to list them, so it visits all.
+    visit = mask.nonzero()[:, 0] if mask.is_cpu else slice(None)
+    mask = mask[visit].view(-1, *[1] * (weight.dim() - 1))
+    by_neuron = weight.transpose(0, dim)
+    by_neuron[visit] = by_neuron[visit].lerp_(fresh_weights(weight, dim, visit), mask * (1.0 - beta))
+    for moment in ("exp_avg", "exp_avg_sq"):
+        optimizer.state[weight][moment].transpose(0, dim)[visit] *= ~mask
+
+
+def fresh_weights(weight: Tensor, dim: int, neurons: Tensor | slice) -> Tensor:
+    """A new Xavier-uniform draw for some neurons along dimension `dim` of a weight, with those neurons first."""
+    bound = math.sqrt(6 / ((weight.shape[0] + weight.shape[1]) * weight[0, 0].numel()))
+    return torch.empty_like(weight.transpose(0, dim)[neurons]).uniform_(-bound, bound)
 
 
 @torch.no_grad()
@@ -597,9 +602,9 @@ def reset_due(step: int, args: Args) -> bool:
 # ---- Agent ----
 
 
-def make_optimizer(groups: list[dict[str, Any]], learning_rate: float, eps: float) -> torch.optim.Optimizer:
+def make_optimizer(groups: list[dict[str, Any]], lr: float, eps: float, capturable: bool) -> torch.optim.Optimizer:
     """AdamW with its state made now, not at the first step, so that DNR, resets and resuming can edit it in place."""
-    optimizer = torch.optim.AdamW(groups, learning_rate, eps=eps, weight_decay=0.0, fused=True, capturable=True)
+    optimizer = torch.optim.AdamW(groups, lr, eps=eps, weight_decay=0.0, fused=True, capturable=capturable)
     for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
         moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
         optimizer.state[parameter] = {"step": parameter.new_zeros(()), **moments}
@@ -615,18 +620,18 @@ class Agent:
         self.judge = self.target if args.spu else self.critic  # SPU, Eq. 11
         self.readers = self.critic.readers()
         self.trained = nn.ModuleDict({"actor": self.actor, "critic": self.critic})
-        self.optimizer = make_optimizer([{"params": self.trained.parameters()}], args.learning_rate, args.adam_eps)
+        parameters = {"params": self.trained.parameters()}
+        self.optimizer = make_optimizer([parameters], args.learning_rate, args.adam_eps, args.cuda_graphs)
         self.losses: dict[str, Tensor] = {}  # of the latest update
 
-        # Speed only: each of these computes the same as the function that it wraps.
-        self.sample = compiled(ReplayBuffer.sample, args.compile)
-        self.channels_last = compiled(channels_last, args.compile)
+        # Each fast_ function computes the same as the one that it wraps. See "Speed", below the training loop.
+        self.fast_sample = then_channels_last(compiled(ReplayBuffer.sample, args.compile), args.compile)
         self.fast_dormant = compiled(self.dormant, args.compile)
         self.fast_augmented = compiled(self.augmented, args.compile)
-        self.critic_losses = compiled(critic_losses, args.compile)
-        self.actor_losses = compiled(actor_losses, args.compile)
+        self.fast_critic_losses = compiled(critic_losses, args.compile)
+        self.fast_actor_losses = compiled(actor_losses, args.compile)
         self.fast_policy = captured(self.policy, args.cuda_graphs)
-        self.fast_replay_and_learn = captured(self.replay_and_learn, args.cuda_graphs)
+        self.fast_learn = captured(self.learn, args.cuda_graphs)
 
     def policy(self, states: Tensor, explore: bool) -> Tensor:
         return self.actor(self.critic.encoder(as_input(states, self.args.precision), {}), explore)[0]
@@ -638,22 +643,23 @@ class Agent:
         return action.tolist()
 
     def update(self, replay: ReplayBuffer) -> None:
-        self.losses = self.fast_replay_and_learn(replay)
+        self.losses = self.fast_learn(replay)
 
-    def replay_and_learn(self, replay: ReplayBuffer) -> dict[str, Tensor]:
+    def learn(self, replay: ReplayBuffer) -> dict[str, Tensor]:
+        """One update: sample, reactivate, step the critic, move the momentum critic, and step the actor."""
         args = self.args
-        batch = self.channels_last(self.sample(replay, args.batch_size))
+        batch = self.fast_sample(replay, args.batch_size)
 
         if args.dnr:
             for layer, dormant in self.fast_dormant(batch.states[0], batch.actions[0]).items():
                 reactivate(dormant, layer, self.readers[layer], self.optimizer, args.dnr_beta)
 
         batch = batch._replace(states=self.fast_augmented(batch.states))
-        losses = self.critic_losses(self.critic, self.target, self.actor, batch, args)
+        losses = self.fast_critic_losses(self.critic, self.target, self.actor, batch, args)
         self.descend(losses["critic_loss"], self.critic)
         momentum_update(list(self.target.parameters()), list(self.critic.parameters()), args.tau)
 
-        losses |= self.actor_losses(self.actor, self.critic, self.judge, batch.states[0])
+        losses |= self.fast_actor_losses(self.actor, self.critic, self.judge, batch.states[0])
         self.descend(losses["actor_loss"] + losses["alpha_loss"], self.actor)
         return {name: loss.detach() for name, loss in losses.items()}
 
@@ -724,7 +730,7 @@ def train(args: Args, make_env: MakeEnv = DMControl) -> dict[str, Any]:
         torch.manual_seed(args.seed)
         env: Any = run.enter_context(closing(make_env(args)))
         action_size, repeat = env.action_space.shape[0], args.action_repeat or 1
-        player = Player(env, seed=(args.seed, 0))
+        player = Player(env, seed=(args.seed, 0))  # evaluation plays the episodes of (seed, 1)
         agent = Agent(args, action_size)
         replay = ReplayBuffer(*replay_shape(args), action_size, args.device)
         run.resume(agent=agent, replay=replay, player=player)
@@ -848,16 +854,21 @@ def play(args: Args, networks: dict[str, Any]) -> list[float]:
 # ---- Speed ----
 
 
-def channels_last(batch: Batch) -> Batch:
-    """The same batch, with each pixel's frames side by side in memory, where convolutions read them fastest."""
-    states = batch.states.flatten(0, 1).contiguous(memory_format=torch.channels_last)
-    return batch._replace(states=states.view(batch.states.shape))
-
-
 def compiled(function: Callable, enabled: bool) -> Callable:
     """torch.compile, drawing the same random numbers as eager code."""
     options: dict[str, Any] = {"fallback_random": True}
     return torch.compile(function, fullgraph=True, dynamic=False, options=options) if enabled else function
+
+
+def then_channels_last(sample: Callable[..., Batch], compile: bool) -> Callable[..., Batch]:
+    """Put each pixel's frames side by side in memory, as convolutions like. This is quickest as a pass of its own."""
+
+    def rearrange(batch: Batch) -> Batch:
+        states = batch.states.flatten(0, 1).contiguous(memory_format=torch.channels_last)
+        return batch._replace(states=states.view(batch.states.shape))
+
+    fast_rearrange = compiled(rearrange, compile)
+    return lambda *inputs: fast_rearrange(sample(*inputs))
 
 
 def captured(function: Callable, enabled: bool) -> Callable:
@@ -898,6 +909,7 @@ def prepare_machine(args: Args) -> None:
         ctypes.CDLL(None).mallopt(m_trim_threshold, -1)
         ctypes.CDLL(None).mallopt(m_mmap_max, 0)
     torch.set_flush_denormal(True)  # Adam's moments decay into denormal numbers, which a CPU is slow with
+    torch.backends.cudnn.allow_tf32 = False  # on a GPU, fp32 should mean fp32
     torch.compiler.reset()  # earlier runs in this process would count against its limit on recompiling
     try:
         compiled(lambda x: x + 1, args.compile)(torch.zeros(8, device=args.device))
@@ -951,51 +963,43 @@ class Run(ExitStack):
         self.parts, args = parts, self.args
         for number in (signal.SIGINT, signal.SIGTERM):
             self.callback(signal.signal, number, signal.signal(number, lambda n, _: setattr(self, "signal", n)))
-        self.push(self.save_if_stopped)
+        self.push(self.blame_signal)
+        self.rng = rng_states(args.device) | self.saved.get("rng", {})  # as of the last whole step
         if self.saved:
             for name, part in parts.items():
                 part.load_state_dict(self.saved[name])
-            torch.set_rng_state(self.saved["rng"])
-            if args.device == "cuda" and "cuda_rng" in self.saved:
-                torch.cuda.set_rng_state(self.saved["cuda_rng"])
+            torch.set_rng_state(self.rng["cpu"].clone())
+            if args.device == "cuda":
+                torch.cuda.set_rng_state(self.rng["cuda"].clone())
             self.saved.clear()
             print(f"Resuming at step {self.step}.", flush=True)
         else:
             self.save()
         # The events file is rebuilt from the checkpoint, so steps that are about to be repeated appear once.
         self.events = RecordWriter(self.enter_context((self.folder / "events.out.tfevents.fnc").open("wb")))
-        self.wandb = None
-        if args.track:
-            import wandb
-
-            start = partial(wandb.init, entity=args.wandb_entity, project=args.wandb_project_name, dir=self.folder)
-            self.wandb = start(name=self.folder.name, config=settings(args), id=self.id, resume="allow")
-            self.callback(self.wandb.finish)
+        self.wandb = self.enter_context(start_wandb(args, self.id)) if args.track else None
         for entry in self.logs:
             self.publish(*entry)
 
     def steps(self) -> Iterator[int]:
         """Count the remaining steps, with a progress bar, and save or stop between them."""
         total, interval = self.args.total_timesteps, self.args.checkpoint_interval
-        bar = self.enter_context(tqdm(initial=self.step, total=total, unit="step", mininterval=1, smoothing=0.1))
-        while self.step < total:
-            self.stop_if_asked()
-            yield self.step
-            self.step += 1
-            bar.update()
-            if interval and (self.step % interval == 0 or self.step == total or time.time() > self.last_save + 900):
-                self.save()
-        bar.close()
+        with tqdm(initial=self.step, total=total, unit="step", mininterval=1, smoothing=0.1) as bar:
+            while self.step < total:
+                yield self.step
+                self.step, self.rng = self.step + 1, rng_states(self.args.device)
+                self.stop_if_asked()  # before printing: Ctrl-C may have closed the pipe that we print to
+                if interval and (self.step % interval == 0 or self.step == total or time.time() > self.last_save + 900):
+                    self.save()
+                bar.update()
 
     def stop_if_asked(self) -> None:
         if self.signal:
-            raise KeyboardInterrupt
-
-    def save_if_stopped(self, kind: Any, *_: Any) -> None:
-        """Runs on leaving the `with` block, by when an evaluation has given back training's random numbers."""
-        if kind is KeyboardInterrupt and self.signal:
             self.save()
-        if kind and self.signal:  # any other error came mid-step, from a compiler that got the signal too
+            raise KeyboardInterrupt(self.signal)
+
+    def blame_signal(self, error: Any, *_: Any) -> None:
+        if error and self.signal:  # a signal that also reaches the compiler makes it fail, mid-step
             raise KeyboardInterrupt(self.signal)
 
     def header(self) -> dict[str, Any]:
@@ -1005,10 +1009,7 @@ class Run(ExitStack):
         for weights in self.parts["agent"].networks().values():
             check_finite({name: weight.sum() for name, weight in weights.items()})
         state = {name: part.state_dict() for name, part in self.parts.items()}
-        state |= {"id": self.id, "step": self.step, "logs": self.logs, "curve": self.curve}
-        state["rng"] = torch.get_rng_state()
-        if self.args.device == "cuda":
-            state["cuda_rng"] = torch.cuda.get_rng_state()
+        state |= {"id": self.id, "step": self.step, "rng": self.rng, "logs": self.logs, "curve": self.curve}
         write_atomically(self.checkpoint, partial(torch.save, self.header() | state))
         self.last_save = time.time()
 
@@ -1049,6 +1050,20 @@ class Run(ExitStack):
         return result
 
 
+def start_wandb(args: Args, run_id: str) -> Any:
+    import wandb
+
+    start = partial(wandb.init, entity=args.wandb_entity, project=args.wandb_project_name, dir=args.run_dir)
+    try:
+        return start(name=Path(str(args.run_dir)).name, config=settings(args), id=run_id, resume="allow")
+    except wandb.Error as error:
+        raise OSError(f"Weights & Biases did not start: {error}") from error
+
+
+def rng_states(device: str) -> dict[str, Tensor]:
+    return {"cpu": torch.get_rng_state()} | ({"cuda": torch.cuda.get_rng_state()} if device == "cuda" else {})
+
+
 @contextmanager
 def own_random_numbers(seed: int, device: str) -> Iterator[None]:
     """Measuring an agent must not change what it goes on to learn."""
@@ -1060,7 +1075,7 @@ def own_random_numbers(seed: int, device: str) -> Iterator[None]:
 def check_finite(values: dict[str, Tensor]) -> None:
     for name, value in values.items():
         if not math.isfinite(value):
-            raise FloatingPointError(f"{name} became NaN or infinite; a lower --learning-rate may help")
+            raise FloatingPointError(f"{name} became NaN or infinite; try a lower --learning-rate, in a new --run-dir")
 
 
 def copy_into(live: Any, saved: Any) -> None:
@@ -1072,7 +1087,7 @@ def copy_into(live: Any, saved: Any) -> None:
             value.copy_(saved[name])
 
 
-def head(tensor: Tensor, length: int) -> Tensor:
+def first_rows(tensor: Tensor, length: int) -> Tensor:
     """tensor[:length], for saving: a plain slice would take all of the tensor's storage into the file."""
     return torch.from_numpy(tensor[:length].cpu().numpy())
 
@@ -1102,7 +1117,7 @@ def read_saved(path: Path) -> dict[str, Any]:
             with zipfile.ZipFile(path) as archive:
                 if archive.testzip():  # torch.load does not look at checksums
                     raise zipfile.BadZipFile
-            saved = torch.load(path, map_location="cpu", weights_only=True)
+            saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
         newer = saved["format"] > FORMAT
     except Exception as error:
         raise Refused(f"{path} is damaged ({type(error).__name__}). Restore it, or use another --run-dir.") from error
@@ -1114,8 +1129,8 @@ def read_saved(path: Path) -> dict[str, Any]:
 
 
 def save_video(path: Path, player: Player, fps: float) -> None:
-    """Play the player's episode again, filming it."""
-    actions = player.actions
+    """Play the player's episode again, filming up to ten minutes: a GIF cannot hold a still picture for longer."""
+    actions = player.actions[: int(600 * fps)]
     player.start(player.episode)
 
     def frames() -> Iterator[Image.Image]:
@@ -1218,6 +1233,7 @@ def parse(argv: Sequence[str]) -> tuple[Args, dict[str, Any]]:
         if model["args"].keys() - settings(defaults).keys():
             raise Refused(f"{path} was saved by another script")
         saved = {name: value for name, value in model["args"].items() if name not in RUNTIME.split()}
+        saved["precision"] = model["args"]["precision"]
         saved |= {name: tuple(value) for name, value in saved.items() if isinstance(value, list)}
         saved["eval_episodes"] = saved["eval_episodes"] or Args.eval_episodes
         defaults = Args(**saved)

@@ -152,7 +152,7 @@ def time_parts(script: Any, args: Any) -> dict[str, str]:
         replay.ages += torch.arange(capacity, device=args.device)
         (replay.priorities if script.SUITE == "atari" else replay.ready).fill_(1)
         schedule = agent.schedule(0) if script.SUITE == "atari" else ()
-        sample = seconds_per_call(partial(agent.sample, replay, args.batch_size, *schedule), args.device, 200)
+        sample = seconds_per_call(partial(agent.fast_sample, replay, args.batch_size, *schedule), args.device, 200)
         row[f"sample of {capacity:,}, ms"] = f"{sample * 1e3:.2f}"
 
     def resume() -> None:

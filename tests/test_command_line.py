@@ -3,7 +3,9 @@
 import json
 import shutil
 import sys
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -12,7 +14,8 @@ import fnc_atari
 import fnc_dmc
 from helpers import contents, differing, logged, run_main
 
-COMMON = "--total-timesteps 40 --learning-starts 30 --batch-size 4 --log-interval 5 --eval-episodes 2 --no-compile"
+COMMON = "--total-timesteps 40 --learning-starts 30 --batch-size 4 --log-interval 5 --eval-episodes 2"
+COMMON += " --no-compile --device cpu --precision fp32"
 BRIEF = {
     fnc_atari: f"{COMMON} --env-id Qbert --impala-channels 4 8 8 --hidden-size 32 --max-episode-steps 18"
     " --eval-epsilon 0.5",
@@ -107,7 +110,7 @@ def test_the_files_of_a_finished_run(finished):
 def test_a_finished_run_prints_its_result_and_changes_nothing(finished, capsys):
     script, folder = finished
     before = contents(folder)
-    assert brief(script, folder, "--precision", "fp32") == 0
+    assert brief(script, folder, "--precision", "bf16") == 0
     assert f"mean score {json.loads(before[folder / 'result.json'][1])['score']:.1f}" in capsys.readouterr().out
     assert brief(script, folder, "--dnr-beta", "0.25", "--no-spu") == 2
     assert "(now 0.25), --spu True (now False)" in capsys.readouterr().err
@@ -119,7 +122,8 @@ def test_eval_only_plays_the_saved_model_with_the_saved_settings(finished, tmp_p
     folder = shutil.copytree(folder, tmp_path / "moved")
     before, scores, play = contents(folder), [], script.play
     monkeypatch.setattr(script, "play", lambda *args: scores.append(play(*args)) or scores[-1])
-    flags = ["--eval-only", "--run-dir", folder, "--no-compile"]
+    flags = ["--eval-only", "--run-dir", folder, "--no-compile", "--device", "cpu"]
+    assert script.parse(list(map(str, flags)))[0].precision == "fp32"
     assert run_main(script, *flags, "--capture-video") == 0
     assert scores[0] == json.loads((folder / "result.json").read_text())["eval_returns"]
     assert (folder / "video-eval-only.gif").read_bytes() == (folder / "video.gif").read_bytes()
@@ -147,12 +151,20 @@ def test_the_seed_decides_a_run_and_measuring_does_not(finished, tmp_path):
     assert json.loads((tmp_path / "other/result.json").read_text())["score"] is None
 
 
+def test_a_game_in_which_nothing_ever_moves_can_be_filmed(tmp_path):
+    still = SimpleNamespace(render=lambda: np.zeros((4, 4, 3), np.uint8))
+    player = SimpleNamespace(actions=[0] * 27_000, episode=0, env=still, start=int, step=int)
+    fnc_atari.save_video(tmp_path / "video.gif", player, fps=15)
+    with Image.open(tmp_path / "video.gif") as video:
+        assert video.info["duration"] == pytest.approx(600_000, rel=0.01)
+
+
 def test_the_default_directory_keeps_any_name_inside_runs(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     assert run_main(fnc_atari, *BRIEF[fnc_atari].split(), "--exp-name", "../my run") == 0
     [result] = tmp_path.glob("runs/qbert__.._my_run__1__*/result.json")
     assert json.loads(result.read_text())["method"] == "../my run"
-    assert "a CPU needs days" in capsys.readouterr().out or torch.cuda.is_available()
+    assert "a CPU needs days" in capsys.readouterr().out
 
 
 def test_track_mirrors_the_logs_to_wandb_offline(tmp_path, monkeypatch, capsys):

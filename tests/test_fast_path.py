@@ -37,8 +37,9 @@ def test_the_bf16_gradient_agrees_with_fp32_at_full_size_on_real_frames(script, 
     replay, size = real_replay(script, args)
     gradients = []
     for precision in ("fp32", "bf16"):
+        torch.compiler.reset()
         torch.manual_seed(0)
-        agent = script.Agent(replace(args, precision=precision), size)
+        agent = script.Agent(replace(args, precision=precision, compile=(device, precision) == ("cuda", "bf16")), size)
         gradients.append([])
         parameters = list(agent.optimizer.state)
         agent.optimizer.step = lambda p=parameters: gradients[-1].append(
@@ -76,7 +77,7 @@ def across_a_reset_and_a_resume(script, args):
     return torch.tensor(losses), torch.tensor(actions), flatten(agent.networks()), [act(agent) for _ in range(30)]
 
 
-NOISY = {"encoder": "small", "noisy_std": 0.5, "anneal_updates": 5, "dnr_layers": "all"}
+NOISY = {"encoder": "small", "noisy_std": 0.5, "anneal_updates": 5, "dnr_layers": "all", "target_network_frequency": 2}
 
 
 @pytest.mark.parametrize(("script", "changes"), [(fnc_atari, NOISY), (fnc_dmc, {})], ids=["atari", "dmc"])
@@ -89,6 +90,22 @@ def test_compiled_and_captured_agree_with_eager_draw_new_noise_and_never_recompi
         *fast, actions = across_a_reset_and_a_resume(script, replace(args, compile=True, cuda_graphs=cuda_graphs))
         torch.testing.assert_close(fast, eager, rtol=1e-3, atol=1e-4)
         assert len({tuple(action) for action in actions}) >= (2 if script is fnc_atari else 30)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("script", SCRIPTS)
+@pytest.mark.parametrize("cuda_graphs", [False, True])
+def test_the_default_agent_trains_on_a_gpu_through_a_reset_an_evaluation_and_a_resume(script, cuda_graphs, tmp_path):
+    schedule = {"total_timesteps": 120, "learning_starts": 40, "reset_interval": 60, "log_interval": 10}
+    limits = {"max_episode_steps": 50} if script is fnc_atari else {"action_repeat": 20}
+    args = script.Args(device="cuda", cuda_graphs=cuda_graphs, run_dir=str(tmp_path), **schedule, **limits)
+    args = replace(args, eval_episodes=2, eval_interval=50, checkpoint_interval=80)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(script, "reset_due", lambda step, _: step == 60 or 1 / (step - 90) == 0)  # a crash at step 90
+        script.train(args)
+    assert torch.load(tmp_path / "checkpoint.pt")["step"] == 80
+    assert [point["agent_steps"] for point in script.train(args)["curve"]] == [50, 100, 120]
+    assert torch.cuda.max_memory_reserved() < 8e9
 
 
 @pytest.mark.gpu
@@ -121,7 +138,7 @@ def test_off_the_cpu_an_update_has_fixed_shapes_mixes_no_devices_and_reads_nothi
     for agent.updates_since_reset in (0, 4000):
         schedule = (agent.schedule(0), True) if script is fnc_atari else ()
         with DeviceWatch() as watch:
-            agent.replay_and_learn(replay, *schedule)
+            agent.learn(replay, *schedule)
         watches.append(watch.operations)
     assert len(watches[0]) > 100
     assert watches[0] == watches[1]

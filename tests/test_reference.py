@@ -73,7 +73,7 @@ def check_dnr(monkeypatch, script, vectors, prefix, agent, network, batch):
     fresh = {parameters[name]: value for name, value in vectors.group("fresh").items()}
     monkeypatch.setattr(script, "fresh_weights", lambda weight, dim, neurons: fresh[weight].transpose(0, dim)[neurons])
     monkeypatch.setattr(script, "augment", stop)
-    agent.sample = lambda *_: batch
+    agent.fast_sample = lambda *_: batch
     with pytest.raises(Stop):
         update(agent, None)
 
@@ -114,8 +114,8 @@ def test_atari_update(monkeypatch, device):
     v.check("expected/bootstrap_q_online", agent.online(pixels[-1]))
     v.check("expected/bootstrap_q_target", agent.target(pixels[-1]))
 
-    agent.sample = lambda *_: batch
-    targets, losses = spy(monkeypatch, fnc_atari, "bellman_target"), spy(monkeypatch, agent, "compute_losses")
+    agent.fast_sample = lambda *_: batch
+    targets, losses = spy(monkeypatch, fnc_atari, "bellman_target"), spy(monkeypatch, agent, "fast_losses")
     update(agent, None)
     v.check("expected/target_distribution", targets[0][1])
     for name, value in zip(("total_loss", "c51_loss", "spr_loss"), losses[0][1], strict=True):
@@ -168,7 +168,7 @@ def test_dmc_update(monkeypatch, device):
     states = torch.stack([v["batch/observations"], v["batch/next_observations"]])
     terminals = v["batch/not_terminal"] == 0
     batch = fnc_dmc.Batch(states, v["batch/actions"][None], v["batch/rewards"], terminals, ~terminals[None])
-    agent.sample = lambda *_: batch
+    agent.fast_sample = lambda *_: batch
     noise = iter([v["noise/next_action"], v["noise/actor_action"]])
     monkeypatch.setattr(torch, "randn_like", lambda _: next(noise))
     actions, q = spy(monkeypatch, agent.actor, "forward"), spy(monkeypatch, agent.critic, "forward")

@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -142,6 +143,17 @@ def test_a_full_disk_and_a_kill_between_the_last_two_files_lose_nothing(script, 
     assert_same_run(unbroken, folder)
 
 
+def test_ctrl_c_saves_even_when_it_also_closes_the_output(script, tmp_path):
+    process = launch(script, "script.Player.step 20 SIGSTOP", "--no-compile", "--run-dir", tmp_path)
+    os.waitpid(process.pid, os.WUNTRACED)
+    process.stdout.close()  # as `tee` does
+    time.sleep(1.1)  # so that the progress bar has something to print
+    process.send_signal(signal.SIGINT)
+    process.send_signal(signal.SIGCONT)
+    assert process.wait() != 0
+    assert saved_step(tmp_path) == 20
+
+
 def test_a_directory_in_use_is_refused(script, folder, capsys):
     other = launch(script, "script.prepare_machine 1 SIGSTOP", "--run-dir", folder)
     try:
@@ -165,7 +177,7 @@ class Trap:
 
 def flip_a_bit(path):
     data = bytearray(path.read_bytes())
-    data[data.index(torch.load(path)["rng"].numpy().tobytes()) + 100] ^= 1
+    data[data.index(torch.load(path)["rng"]["cpu"].numpy().tobytes()) + 100] ^= 1
     path.write_bytes(data)
 
 
@@ -198,7 +210,8 @@ def test_other_hyperparameters_are_named(script, folder, capsys):
 
 
 def test_a_checkpoint_whose_tensors_were_on_a_gpu_opens_on_a_cpu(script, folder, monkeypatch):
-    saved = torch.load(folder / "checkpoint.pt") | {"cuda_rng": torch.zeros(16, dtype=torch.uint8)}
+    saved = torch.load(folder / "checkpoint.pt")
+    saved["rng"]["cuda"] = torch.zeros(16, dtype=torch.uint8)
     saved["args"] |= {"device": "cuda", "cuda_graphs": True}
     with monkeypatch.context() as patch:
         patch.setattr(torch.serialization, "location_tag", lambda _: "cuda:0")
