@@ -46,6 +46,7 @@ import subprocess
 import sys
 import time
 import uuid
+import warnings
 import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -807,7 +808,8 @@ def load_dm_control() -> tuple[Any, Any]:
             os.environ["MUJOCO_GL"] = renderer
             logging.getLogger("absl").addFilter(lambda log: "settotalmass" not in log.getMessage())  # cheetah's own XML
             importlib.import_module("torch._dynamo")  # loads triton, which crashes if it is loaded after Mesa
-            return importlib.import_module("dm_control.suite"), importlib.import_module("shimmy")
+            with warnings.catch_warnings():  # undoes dm_control's wish to repeat every deprecation warning forever
+                return importlib.import_module("dm_control.suite"), importlib.import_module("shimmy")
     problem = f"MUJOCO_GL={chosen} cannot render here. Unset it, or install" if chosen else "no renderer works. Install"
     raise Refused(f"{problem} one: on Debian or Ubuntu, apt-get install libosmesa6")
 
