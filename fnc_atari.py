@@ -1005,13 +1005,13 @@ def compiled(function: Callable, enabled: bool) -> Callable:
 
 def then_channels_last(sample: Callable[..., Batch], compile: bool) -> Callable[..., Batch]:
     """Put each pixel's frames side by side in memory, as convolutions like. This is quickest as a pass of its own."""
+    rearrange = compiled(lambda x: x.flatten(0, 1).contiguous(memory_format=torch.channels_last).view(x.shape), compile)
 
-    def rearrange(batch: Batch) -> Batch:
-        states = batch.states.flatten(0, 1).contiguous(memory_format=torch.channels_last)
-        return batch._replace(states=states.view(batch.states.shape))
+    def sample_and_rearrange(*inputs: Any) -> Batch:
+        batch = sample(*inputs)
+        return batch._replace(states=rearrange(batch.states))
 
-    fast_rearrange = compiled(rearrange, compile)
-    return lambda *inputs: fast_rearrange(sample(*inputs))
+    return sample_and_rearrange
 
 
 def captured(function: Callable, enabled: bool) -> Callable:

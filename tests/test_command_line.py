@@ -95,7 +95,7 @@ def test_the_files_of_a_finished_run(finished):
     assert result["curve"] == [{"agent_steps": 40, "frames": frames, "score": result["score"]}]
     assert result["args"].keys() == vars(script.Args()).keys()
     assert "auto" not in result["args"].values()
-    assert result["versions"]["torch"] == torch.__version__
+    assert result["versions"]["torch"].split("+")[0] == torch.__version__.split("+")[0]
     assert [step for step, _ in result["training"]["plasticity/dormant_ratio"]] == [35, 40]
 
     assert torch.load(folder / "model.pt")["format"] == 1

@@ -112,6 +112,7 @@ def test_recipes_have_the_size_of_their_experiments(dry_run):
         "der-figure5": 26 * 5 * 5,
         "cpu-der": 26,
         "cpu-dnr": 4,
+        "cpu-dnr-short": 2,
         "cpu-dmc": 2,
     }
 
