@@ -420,8 +420,9 @@ def make_encoder(args: Args) -> nn.Module:
 def rescale(latent: Tensor) -> Tensor:
     """Stretch each sample to [0, 1], so that encoded and predicted latents share a scale."""
     x = latent.float()
+    flat = x.movedim(1, 3).flatten(1)  # in the order that it lies in memory
     # Not amin and amax: their gradients test for equality, which compiled bf16 code can round away.
-    low, high = x.flatten(1).min(1).values.view(-1, 1, 1, 1), x.flatten(1).max(1).values.view(-1, 1, 1, 1)
+    low, high = flat.min(1).values.view(-1, 1, 1, 1), flat.max(1).values.view(-1, 1, 1, 1)
     return ((x - low) / (high - low + 1e-5)).to(latent.dtype)
 
 
@@ -998,7 +999,7 @@ def play(args: Args, networks: dict[str, Any]) -> list[float]:
 
 
 def compiled(function: Callable, enabled: bool) -> Callable:
-    """torch.compile, drawing the same random numbers as eager code."""
+    """torch.compile, drawing random numbers from the same generator as eager code."""
     options: dict[str, Any] = {"fallback_random": True}
     return torch.compile(function, fullgraph=True, dynamic=False, options=options) if enabled else function
 

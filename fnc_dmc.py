@@ -857,7 +857,7 @@ def play(args: Args, networks: dict[str, Any]) -> list[float]:
 
 
 def compiled(function: Callable, enabled: bool) -> Callable:
-    """torch.compile, drawing the same random numbers as eager code."""
+    """torch.compile, drawing random numbers from the same generator as eager code."""
     options: dict[str, Any] = {"fallback_random": True}
     return torch.compile(function, fullgraph=True, dynamic=False, options=options) if enabled else function
 

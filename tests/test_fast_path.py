@@ -58,7 +58,7 @@ def act(agent):
 
 
 def across_a_reset_and_a_resume(script, args):
-    """Losses, actions and final weights over 18 updates, in which n anneals, and then many more actions."""
+    """Losses, actions and final weights over 18 updates, in which n anneals."""
     torch.manual_seed(0)
     agent, replay = agent_and_replay(script, args)
     losses, actions = [], []
@@ -74,22 +74,29 @@ def across_a_reset_and_a_resume(script, args):
             actions.append(act(agent))
             update(agent, replay)
         losses.append([value.item() for value in agent.losses.values()])
-    return torch.tensor(losses), torch.tensor(actions), flatten(agent.networks()), [act(agent) for _ in range(30)]
+    return torch.tensor(losses), torch.tensor(actions), flatten(agent.networks())
 
 
-NOISY = {"encoder": "small", "noisy_std": 0.5, "anneal_updates": 5, "dnr_layers": "all", "target_network_frequency": 2}
+ATARI = {"encoder": "small", "anneal_updates": 5, "dnr_layers": "all", "target_network_frequency": 2}
 
 
-@pytest.mark.parametrize(("script", "changes"), [(fnc_atari, NOISY), (fnc_dmc, {})], ids=["atari", "dmc"])
-def test_compiled_and_captured_agree_with_eager_draw_new_noise_and_never_recompile(script, changes, device):
-    torch.compiler.reset()
+@pytest.mark.parametrize(("script", "changes"), [(fnc_atari, ATARI), (fnc_dmc, {})], ids=["atari", "dmc"])
+def test_compiled_and_captured_agree_with_eager_and_never_recompile(script, changes, device):
     args = small_args(script, device=device, **changes)
-    *eager, _ = across_a_reset_and_a_resume(script, args)
+    eager = across_a_reset_and_a_resume(script, args)
     for cuda_graphs in (False, True) if device == "cuda" else (False,):
         torch.compiler.reset()
-        *fast, actions = across_a_reset_and_a_resume(script, replace(args, compile=True, cuda_graphs=cuda_graphs))
+        fast = across_a_reset_and_a_resume(script, replace(args, compile=True, cuda_graphs=cuda_graphs))
         torch.testing.assert_close(fast, eager, rtol=1e-3, atol=1e-4)
-        assert len({tuple(action) for action in actions}) >= (2 if script is fnc_atari else 30)
+
+
+@pytest.mark.parametrize(("script", "preset", "distinct"), [(fnc_atari, "der", 3), (fnc_dmc, "fnc", 40)])
+def test_a_compiled_or_captured_policy_draws_new_noise_on_every_call(script, preset, distinct, device):
+    torch.compiler.reset()
+    args = small_args(script, preset, device=device, compile=True, cuda_graphs=device == "cuda")
+    agent = script.Agent(replace(args, noisy_std=5.0) if script is fnc_atari else args, 3)
+    actions = [tuple(act(agent)) for _ in range(45)]
+    assert len(set(actions[5:])) == distinct  # capture begins at the fourth call
 
 
 @pytest.mark.gpu

@@ -57,7 +57,8 @@ def no_training(monkeypatch):
 
 def save(out, file, **changes):
     args = fnc_atari.resolve(replace(fnc_atari.DER, env_id="pong", **changes))
-    saved, path = {"format": 1, "args": fnc_atari.settings(args)}, out / "pong__der__1" / file
+    saved = {"format": 1, "args": fnc_atari.settings(args), "step": 0, "eval_returns": []}
+    path = out / "pong__der__1" / file
     path.parent.mkdir(parents=True)
     if file == "result.json":
         path.write_text(json.dumps(saved))
