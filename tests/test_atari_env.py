@@ -99,7 +99,7 @@ def test_a_time_limit_is_no_terminal():
     assert [(player.step(0)[1], player.over) for _ in range(9)] == [(False, False)] * 8 + [(False, True)]
 
 
-@pytest.mark.parametrize("game", ["qbert", "seaquest", "private_eye"])
+@pytest.mark.parametrize("game", ["qbert", "assault", "tennis"])  # the last two remember past games across a reset
 @pytest.mark.parametrize("sticky", [False, True])
 def test_a_game_depends_only_on_its_number_and_actions(game, sticky):
     args = Args(game, sticky_actions=sticky)

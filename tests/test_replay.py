@@ -169,8 +169,8 @@ def test_a_new_transition_gets_the_largest_priority_so_far():
 @pytest.mark.parametrize("draw", [0.0, 1 - 2**-53])
 @pytest.mark.parametrize("side", [0, -1])
 def test_extreme_draws_with_all_priority_beside_the_write_position(monkeypatch, draw, side):
-    replay = counting_buffer(11, 25)
-    valid = [t % 11 for t in range(17, 24)]
+    replay = counting_buffer(11, 23)  # slot 0 was written last, so may not be drawn
+    valid = [t % 11 for t in range(15, 22)]
     replay.set_priorities(torch.tensor(valid), torch.full((7,), 1e-30))
     replay.set_priorities(torch.tensor([valid[side]]), torch.tensor([1e6]))
     monkeypatch.setattr(torch, "rand_like", lambda x: torch.full_like(x, draw))
