@@ -83,10 +83,12 @@ def seconds_per_call(function: Callable[[], object], device: str, calls: int = 2
 
 
 def matmul_rate(device: str, precision: str) -> float:
-    """FLOP/s of a large matrix product: no update can run faster than its FLOPs at this rate."""
+    """FLOP/s of a large matrix product, as `@` or as a 1 x 1 convolution: in fp32, CPUs use a library for each."""
     size = 8192 if device == "cuda" else 2048
     matrix = torch.randn(size, size, device=device).to(torch.bfloat16 if precision == "bf16" else torch.float32)
-    return 2 * size**3 / seconds_per_call(lambda: matrix @ matrix, device)
+    image, kernel = matrix.view(-1, 32, 32, size).movedim(3, 1), matrix[:, :, None, None]
+    products = (partial(torch.mm, matrix, matrix), partial(torch.conv2d, image, kernel))
+    return 2 * size**3 / min(seconds_per_call(product, device, 10) for product in products)
 
 
 def build(script: Any, args: Any, env: Any) -> tuple[Any, Any]:

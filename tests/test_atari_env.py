@@ -104,13 +104,14 @@ def test_a_time_limit_is_no_terminal():
 def test_a_game_depends_only_on_its_number_and_actions(game, sticky):
     args = Args(game, sticky_actions=sticky)
     used = Player(Atari(args), seed=(1, 0))
-    random_play(used, 77)
+    random_play(used, 220)
     used.start(1)
     random_play(used, 60)
     new = Player(Atari(args), seed=(1, 0))
     new.load_state_dict(used.state_dict())
     assert np.array_equal(random_play(new, 100, seed=1), random_play(used, 100, seed=1))
     assert new.score == used.score
+    assert np.array_equal(new.env.ale.getRAM(), used.env.ale.getRAM())
 
 
 @pytest.mark.parametrize(("sticky", "share"), [(False, 0), (True, 0.25)])
