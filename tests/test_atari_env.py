@@ -104,8 +104,9 @@ def test_a_time_limit_is_no_terminal():
 def test_a_game_depends_only_on_its_number_and_actions(game, sticky):
     args = Args(game, sticky_actions=sticky)
     used = Player(Atari(args), seed=(1, 0))
-    random_play(used, 220)
-    used.start(1)
+    for episode in (1, 2):
+        random_play(used, 100)
+        used.start(episode)
     random_play(used, 60)
     new = Player(Atari(args), seed=(1, 0))
     new.load_state_dict(used.state_dict())
