@@ -48,7 +48,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from datetime import datetime
-from functools import partial
+from functools import partial, reduce
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -409,12 +409,25 @@ class PlainEncoder(nn.Sequential):
         return x
 
 
+class TileEncoder(PlainEncoder):
+    """Two 5 x 5 convolutions of stride 5. Their windows never overlap, so each is one quick matrix product."""
+
+    def forward(self, x: Tensor, seen: Activations) -> Tensor:  # type: ignore[override]
+        # Each of the 3 x 3 outputs reads 5 x 5 tiles of 5 x 5 pixels. The last 9 rows and columns reach no output.
+        x = x[:, :, :75, :75].view(-1, STACK, 3, 5, 5, 3, 5, 5).permute(0, 2, 5, 3, 6, 4, 7, 1).reshape(-1, 25 * STACK)
+        for conv, row_length in zip(self.children(), (25 * 32, 64), strict=True):
+            weight, bias = (parameter.to(x.dtype) for parameter in conv.parameters())
+            x = F.relu(F.linear(x, weight.movedim(1, 3).flatten(1), bias).view(-1, row_length))
+            seen[conv] = x.view(-1, len(bias))
+        return x.view(-1, 3, 3, 64).movedim(3, 1)
+
+
 def make_encoder(args: Args) -> nn.Module:
     if args.encoder == "impala":
         return ImpalaEncoder(args.impala_channels)
     if args.encoder == "nature":
         return PlainEncoder(Conv(STACK, 32, 8, stride=4), Conv(32, 64, 4, stride=2), Conv(64, 64, 3))
-    return PlainEncoder(Conv(STACK, 32, 5, stride=5), Conv(32, 64, 5, stride=5))
+    return TileEncoder(Conv(STACK, 32, 5, stride=5), Conv(32, 64, 5, stride=5))
 
 
 def rescale(latent: Tensor) -> Tensor:
@@ -571,7 +584,7 @@ class ReplayBuffer:
 
         near = slice(self.spr_steps + 1)
         window = torch.where(same_life, window, slots)[near]  # what SPR will mask is filled with s_t
-        states = self.stacks(torch.cat([window, (slots + steps)[None]]))
+        states = channels_last(self.stacks(torch.cat([window, (slots + steps)[None]])))
         return Batch(states, self.actions[window], returns, discounts, same_life[near][1:], weights, slots)
 
     def stacks(self, slots: Tensor) -> Tensor:
@@ -781,7 +794,7 @@ class Agent:
         self.losses: dict[str, Tensor] = {}  # of the latest update
 
         # Each fast_ function computes the same as the one that it wraps. See "Speed", below the training loop.
-        self.fast_sample = then_channels_last(compiled(ReplayBuffer.sample, args.compile), args.compile)
+        self.fast_sample = compiled(ReplayBuffer.sample, args.compile)
         self.fast_dormant = compiled(self.dormant, args.compile)
         self.fast_losses = compiled(compute_losses, args.compile)
         self.fast_greedy = captured(compiled(self.greedy, args.compile), args.cuda_graphs)
@@ -1004,15 +1017,11 @@ def compiled(function: Callable, enabled: bool) -> Callable:
     return torch.compile(function, fullgraph=True, dynamic=False, options=options) if enabled else function
 
 
-def then_channels_last(sample: Callable[..., Batch], compile: bool) -> Callable[..., Batch]:
-    """Put each pixel's frames side by side in memory, as convolutions like. This is quickest as a pass of its own."""
-    rearrange = compiled(lambda x: x.flatten(0, 1).contiguous(memory_format=torch.channels_last).view(x.shape), compile)
-
-    def sample_and_rearrange(*inputs: Any) -> Batch:
-        batch = sample(*inputs)
-        return batch._replace(states=rearrange(batch.states))
-
-    return sample_and_rearrange
+def channels_last(stacks: Tensor) -> Tensor:
+    """The same (..., frames, H, W) bytes, with a pixel's frames side by side in one int32, as convolutions like."""
+    frames = stacks.unbind(-3)
+    packed = reduce(Tensor.bitwise_or, (frame.int() << 8 * i for i, frame in enumerate(frames)))
+    return packed[..., None].view(torch.uint8)[..., : len(frames)].movedim(-1, -3)
 
 
 def captured(function: Callable, enabled: bool) -> Callable:

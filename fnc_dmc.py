@@ -53,7 +53,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass, replace
 from datetime import datetime
-from functools import cache, partial
+from functools import cache, partial, reduce
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -452,7 +452,8 @@ class ReplayBuffer:
         window = torch.where(same_episode, window, slots)  # what will be masked is filled with s_t
         back = torch.arange(STACK - 1, -1, -1, device=self.device).minimum(self.ages[window][..., None])
         states = self.frames[(window[..., None] - back) % self.capacity]  # an episode's first frame is repeated
-        return Batch(states, self.actions[window[:-1]], self.rewards[slots], self.terminals[slots], same_episode[1:])
+        actions = self.actions[window[:-1]]
+        return Batch(channels_last(states), actions, self.rewards[slots], self.terminals[slots], same_episode[1:])
 
     def state_dict(self) -> dict[str, Any]:
         names = ("frames", "actions", "rewards", "terminals", "ages", "ready")
@@ -626,7 +627,7 @@ class Agent:
         self.losses: dict[str, Tensor] = {}  # of the latest update
 
         # Each fast_ function computes the same as the one that it wraps. See "Speed", below the training loop.
-        self.fast_sample = then_channels_last(compiled(ReplayBuffer.sample, args.compile), args.compile)
+        self.fast_sample = compiled(ReplayBuffer.sample, args.compile)
         self.fast_dormant = compiled(self.dormant, args.compile)
         self.fast_augmented = compiled(self.augmented, args.compile)
         self.fast_critic_losses = compiled(critic_losses, args.compile)
@@ -862,15 +863,11 @@ def compiled(function: Callable, enabled: bool) -> Callable:
     return torch.compile(function, fullgraph=True, dynamic=False, options=options) if enabled else function
 
 
-def then_channels_last(sample: Callable[..., Batch], compile: bool) -> Callable[..., Batch]:
-    """Put each pixel's frames side by side in memory, as convolutions like. This is quickest as a pass of its own."""
-    rearrange = compiled(lambda x: x.flatten(0, 1).contiguous(memory_format=torch.channels_last).view(x.shape), compile)
-
-    def sample_and_rearrange(*inputs: Any) -> Batch:
-        batch = sample(*inputs)
-        return batch._replace(states=rearrange(batch.states))
-
-    return sample_and_rearrange
+def channels_last(stacks: Tensor) -> Tensor:
+    """The same (..., frames, H, W) bytes, with a pixel's frames side by side in one int32, as convolutions like."""
+    frames = stacks.unbind(-3)
+    packed = reduce(Tensor.bitwise_or, (frame.int() << 8 * i for i, frame in enumerate(frames)))
+    return packed[..., None].view(torch.uint8)[..., : len(frames)].movedim(-1, -3)
 
 
 def captured(function: Callable, enabled: bool) -> Callable:

@@ -157,3 +157,24 @@ def test_spr_trains_the_encoder_and_an_action_conditioned_model_on_unmasked_step
     assert not gradient("transition", spr_mask=masked).any()
     assert not torch.allclose(gradient("encoder"), gradient("encoder", spr_mask=masked))
     assert not torch.allclose(gradient("transition"), gradient("transition", actions=other_actions))
+
+
+def test_the_tile_encoder_equals_its_two_convolutions():
+    encoder = fnc_atari.make_encoder(fnc_atari.DER).double()
+    pixels, direction = torch.rand(3, 4, 84, 84).double(), torch.randn(3, 64, 3, 3).double()
+    outcomes = []
+    for forward in (fnc_atari.TileEncoder.forward, fnc_atari.PlainEncoder.forward):
+        seen = {}
+        latent = forward(encoder, pixels, seen)
+        if forward is fnc_atari.PlainEncoder.forward:
+            seen[encoder[0]] = seen[encoder[0]][:, :, :15, :15]  # the second convolution never reads the rest
+        scores = [fnc_atari.dormancy_scores(output) for output in seen.values()]
+        outcomes.append((latent, scores, torch.autograd.grad(latent, list(encoder.parameters()), direction)))
+    torch.testing.assert_close(*outcomes)
+
+
+@pytest.mark.parametrize("script", [fnc_atari, fnc_dmc])
+def test_channels_last_moves_bytes_without_changing_them(script):
+    stacks = torch.randint(256, (2, 5, script.STACK, 7, 9), dtype=torch.uint8)
+    assert torch.equal(script.channels_last(stacks), stacks)
+    assert script.channels_last(stacks).stride(2) == 1
