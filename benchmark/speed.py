@@ -91,16 +91,18 @@ def matmul_rate(device: str, precision: str) -> float:
     return 2 * size**3 / min(seconds_per_call(product, device, 10) for product in products)
 
 
-def build(script: Any, args: Any, env: Any) -> tuple[Any, Any]:
-    """An agent and an empty buffer."""
-    if script.SUITE == "atari":
-        return script.Agent(args, int(env.action_space.n)), script.ReplayBuffer(*script.replay_shape(args), args.device)
-    size = env.action_space.shape[0]
-    return script.Agent(args, size), script.ReplayBuffer(*script.replay_shape(args), size, args.device)
+def action_size(env: Any) -> int:
+    return int(env.action_space.n) if isinstance(env.action_space, gym.spaces.Discrete) else env.action_space.shape[0]
+
+
+def build(script: Any, args: Any, size: int) -> tuple[Any, Any]:
+    """An agent and an empty buffer, for `size` Atari actions or DMControl motors."""
+    shape = script.replay_shape(args) + ((size,) if script.SUITE == "dmc" else ())
+    return script.Agent(args, size), script.ReplayBuffer(*shape, args.device)
 
 
 def flops_per_update(script: Any, args: Any, env: gym.Env) -> int:
-    agent, replay = build(script, replace(args, device="meta", compile=False, cuda_graphs=False), env)
+    agent, replay = build(script, replace(args, device="meta", compile=False, cuda_graphs=False), action_size(env))
     with FlopCounterMode(display=False) as counter:
         agent.optimizer.step = lambda: None  # no matrix products there
         agent.update(replay, *([0] if script.SUITE == "atari" else []))
@@ -149,7 +151,7 @@ def time_parts(script: Any, args: Any) -> dict[str, str]:
     env, row = environment(script, args), {}
     player = script.Player(env, seed=(args.seed, 0))
     for capacity in (1_000_000, 100_000):
-        agent, replay = build(script, replace(args, buffer_size=capacity, total_timesteps=capacity), env)
+        agent, replay = build(script, replace(args, buffer_size=capacity, total_timesteps=capacity), action_size(env))
         replay.count = capacity
         replay.ages += torch.arange(capacity, device=args.device)
         (replay.priorities if script.SUITE == "atari" else replay.ready).fill_(1)

@@ -8,6 +8,7 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 
 import fnc_atari
 import fnc_dmc
+from benchmark.speed import build
 
 PLAIN = {"device": "cpu", "precision": "fp32", "compile": False}
 SMALL = {
@@ -23,9 +24,7 @@ def small_args(script, preset="fnc", **changes):
 
 def agent_and_replay(script, args, n_actions=3):
     """An agent, and a buffer of 60 random steps with one terminal."""
-    agent = script.Agent(args, n_actions)
-    shape = script.replay_shape(replace(args, buffer_size=64)) + ((n_actions,) if script is fnc_dmc else ())
-    replay = script.ReplayBuffer(*shape, args.device)
+    agent, replay = build(script, replace(args, buffer_size=64), n_actions)
     for step in range(60):
         frame = torch.randint(256, (script.SIZE, script.SIZE), dtype=torch.uint8).numpy()
         action = (2 * torch.rand(n_actions) - 1).tolist() if script is fnc_dmc else step % n_actions

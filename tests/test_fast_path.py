@@ -13,17 +13,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fnc_atari
 import fnc_dmc
+from benchmark.speed import action_size, build, environment
 from helpers import agent_and_replay, differing, flatten, small_args, update
 
 SCRIPTS = [fnc_atari, fnc_dmc]
 
 
 def real_replay(script, args):
-    env = script.Atari(args) if script is fnc_atari else script.DMControl(args)
+    env = environment(script, args)
     env.action_space.seed(0)
-    player = script.Player(env, seed=(1, 0))
-    size = int(env.action_space.n) if script is fnc_atari else env.action_space.shape[0]
-    replay = script.ReplayBuffer(*script.replay_shape(args), *([size] if script is fnc_dmc else []), args.device)
+    player, size = script.Player(env, seed=(1, 0)), action_size(env)
+    _, replay = build(script, args, size)
     for _ in range(args.total_timesteps):
         frame, action = player.state[-1], env.action_space.sample().tolist()
         replay.add(frame, action, *player.step(action))

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import fnc_atari
 import fnc_dmc
+from benchmark.report.methods import NOT_HYPERPARAMETERS
 
 MARKER = "# Everything below is the same in fnc_atari.py and fnc_dmc.py."
 PARTICULAR = """Args Player Batch ReplayBuffer reset_due Agent train replay_shape evaluate resolve spelling describe
@@ -29,3 +30,7 @@ def test_the_plumbing_and_its_flags_are_the_same():
     assert ATARI.split(MARKER)[1] == DMC.split(MARKER)[1]
     flags = [source.split("# Files and hardware")[1].split("\n\n\n")[0] for source in (ATARI, DMC)]
     assert flags[0] == flags[1]
+
+
+def test_a_report_pools_runs_that_differ_only_in_what_may_change_on_resuming():
+    assert set(fnc_atari.RUNTIME.split()) <= NOT_HYPERPARAMETERS <= vars(fnc_atari.Args()).keys()

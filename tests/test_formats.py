@@ -1,0 +1,44 @@
+"""Runs saved by earlier releases still open. The first release of format N wrote formats/N.zip: never remake it."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import fnc_atari
+import fnc_dmc
+from benchmark.report.runs import read_result
+from helpers import flatten, run_main
+
+pytestmark = pytest.mark.parametrize("script", [fnc_atari, fnc_dmc])
+
+
+@pytest.fixture(params=range(1, fnc_atari.FORMAT + 1))
+def stored(request, script, tmp_path):
+    """A tiny run of 30 steps, twice: `finished`, and `unfinished` at step 25."""
+    shutil.unpack_archive(Path(__file__).parent / f"formats/{request.param}.zip", tmp_path)
+    return tmp_path / script.SUITE
+
+
+def test_a_stored_checkpoint_is_restored_whole_and_trains_on(script, stored, monkeypatch):
+    saved, steps, restored = torch.load(stored / "unfinished/checkpoint.pt"), script.Run.steps, {}
+
+    def look_first(run):
+        restored.update(flatten({name: part.state_dict() for name, part in run.parts.items()}))
+        return steps(run)
+
+    monkeypatch.setattr(script.Run, "steps", look_first)
+    result = script.train(script.Args(**saved["args"] | {"run_dir": str(stored / "unfinished")}))
+    expected = flatten({name: saved[name] for name in ("agent", "replay")})
+    torch.testing.assert_close(restored, expected, rtol=0, atol=0)
+    assert [point["agent_steps"] for point in result["curve"]] == [22, 30]
+    assert [step for step, _ in result["training"]["plasticity/dormant_ratio"]] == [21, 24, 27, 30]
+
+
+def test_a_stored_model_plays_and_a_stored_result_is_read(script, stored):
+    assert run_main(script, "--eval-only", "--run-dir", stored / "finished", "--device", "cpu", "--no-compile") == 0
+    result = json.loads((stored / "finished/result.json").read_text())
+    assert script.train(script.Args(**result["args"] | {"run_dir": str(stored / "finished")})) == result
+    assert read_result(stored / "finished/result.json").score == result["score"]
