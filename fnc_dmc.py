@@ -867,7 +867,7 @@ def channels_last(stacks: Tensor) -> Tensor:
     """The same (..., frames, H, W) bytes, with a pixel's frames side by side in one int32, as convolutions like."""
     frames = stacks.unbind(-3)
     packed = reduce(Tensor.bitwise_or, (frame.int() << 8 * i for i, frame in enumerate(frames)))
-    return packed.view(torch.uint8).unflatten(-1, (-1, 4))[..., : len(frames)].movedim(-1, -3)
+    return packed.view(torch.uint8).unflatten(-1, (-1, 4))[..., : len(frames)].contiguous().movedim(-1, -3)
 
 
 def captured(function: Callable, enabled: bool) -> Callable:

@@ -177,4 +177,4 @@ def test_the_tile_encoder_equals_its_two_convolutions():
 def test_channels_last_moves_bytes_without_changing_them(script):
     stacks = torch.randint(256, (2, 5, script.STACK, 7, 9), dtype=torch.uint8)
     assert torch.equal(script.channels_last(stacks), stacks)
-    assert script.channels_last(stacks).stride(2) == 1
+    assert script.channels_last(stacks)[0].is_contiguous(memory_format=torch.channels_last)
