@@ -134,7 +134,7 @@ class Args:
 
     # Learning
     learning_starts: int = 2_000
-    """agent steps of random play before the first update"""
+    """agent steps before the first update"""
     updates_per_step: float = 2.0
     """updates per agent step; 0.25 is one in four steps"""
     batch_size: int = 32
@@ -167,10 +167,12 @@ class Args:
     """a transition is drawn in proportion to its loss to this power; 0 for uniform replay"""
     priority_correction: float = 0.4
     """exponent of the importance weights at the start; it reaches 1 at the end of training"""
+    random_start: bool = True
+    """act at random until learning starts, then less and less; without it, --end-e holds from the first step"""
     end_e: float = 0.0
     """final probability of a random action in training"""
     exploration_steps: int = 2_001
-    """agent steps, once learning starts, in which that probability falls from 1"""
+    """agent steps, once learning starts, in which that probability falls from a random start's 1"""
 
     # Evaluation
     eval_episodes: int = 100
@@ -213,8 +215,8 @@ class Args:
 # fmt: off
 RAINBOW = replace(  # Hessel et al., 2018
     Args(), preset="rainbow", total_timesteps=50_000_000, learning_starts=20_000, updates_per_step=0.25,
-    encoder="nature", hidden_size=512, noisy_std=0.1, exploration_steps=0, learning_rate=6.25e-5, weight_decay=0.0,
-    n_step=3, gamma=0.99, anneal_updates=0, tau=1.0, target_network_frequency=2_000,
+    encoder="nature", hidden_size=512, noisy_std=0.1, random_start=False, exploration_steps=0, learning_rate=6.25e-5,
+    weight_decay=0.0, n_step=3, gamma=0.99, anneal_updates=0, tau=1.0, target_network_frequency=2_000,
     max_shift=0, intensity_noise=0.0, spr_weight=0.0, reset_interval=0, spu=False, dnr=False,
     checkpoint_interval=1_000_000, log_interval=25_000,
 )
@@ -225,10 +227,12 @@ DER = replace(  # van Hasselt et al., 2019: update more often, look further ahea
 DRQ_EPS = replace(  # Yarats et al., 2021; Agarwal et al., 2021: augment the images, and simplify the rest
     DER, preset="drq-eps", max_shift=4, intensity_noise=0.05, encoder="nature", hidden_size=512, n_step=10,
     target_network_frequency=1, n_atoms=1, priority_exponent=0.0, noisy_std=0.0, end_e=0.01, exploration_steps=5_000,
+    random_start=True,
 )
 SPR = replace(  # Schwarzer et al., 2021: augment, and predict future latents
     DER, preset="spr", spr_weight=5.0, max_shift=4, intensity_noise=0.05, encoder="nature", hidden_size=512, n_step=10,
     target_network_frequency=1, updates_per_step=2.0, noisy_std=0.5, learning_starts=2_000, exploration_steps=2_001,
+    random_start=True,
 )
 SR_SPR = replace(  # D'Oro et al., 2023: reset, which makes many more updates pay
     SPR, preset="sr-spr", reset_interval=5_000, reset_keep=0.8, updates_per_step=8.0, tau=0.005, spu=True,
@@ -748,9 +752,9 @@ def anneal(updates_since_reset: int, args: Args) -> tuple[int, float]:
 
 
 def epsilon(step: int, args: Args) -> float:
-    """The probability of a random action: 1 until learning starts, then a straight line down to `end_e`."""
+    """The probability of a random action. A random start is 1 until learning begins, then a line down to `end_e`."""
     done = (step - args.learning_starts) / max(args.exploration_steps, 1)
-    return 1 + min(max(done, 0.0), 1.0) * (args.end_e - 1)
+    return 1 + min(max(done, 0.0), 1.0) * (args.end_e - 1) if args.random_start else args.end_e
 
 
 def updates_due(step: int, args: Args) -> int:
