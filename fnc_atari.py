@@ -168,11 +168,11 @@ class Args:
     priority_correction: float = 0.4
     """exponent of the importance weights at the start; it reaches 1 at the end of training"""
     random_start: bool = True
-    """act at random until learning starts, then less and less; without it, --end-e holds from the first step"""
+    """act at random until learning starts; Rainbow and DER explore with their noisy layers instead"""
     end_e: float = 0.0
     """final probability of a random action in training"""
     exploration_steps: int = 2_001
-    """agent steps, once learning starts, in which that probability falls from a random start's 1"""
+    """agent steps, once learning starts, in which that probability falls from 1"""
 
     # Evaluation
     eval_episodes: int = 100
@@ -752,9 +752,11 @@ def anneal(updates_since_reset: int, args: Args) -> tuple[int, float]:
 
 
 def epsilon(step: int, args: Args) -> float:
-    """The probability of a random action. A random start is 1 until learning begins, then a line down to `end_e`."""
+    """The probability of a random action: 1 until learning starts, then a straight line down to `end_e`."""
+    if step <= args.learning_starts and not args.random_start:
+        return args.end_e
     done = (step - args.learning_starts) / max(args.exploration_steps, 1)
-    return 1 + min(max(done, 0.0), 1.0) * (args.end_e - 1) if args.random_start else args.end_e
+    return 1 + min(max(done, 0.0), 1.0) * (args.end_e - 1)
 
 
 def updates_due(step: int, args: Args) -> int:
@@ -1321,10 +1323,11 @@ def suggest(env_id: str, names: dict[str, str]) -> str:
 
 
 def refuse_differences(saved: dict[str, Any], args: Args, free: str) -> None:
+    saved = settings(Args()) | saved  # a setting that is newer than the file had its default
     differences = [
         f"{flag(name)} {saved[name]} (now {value})"
         for name, value in settings(args).items()
-        if name not in free.split() and saved.get(name, value) != value
+        if name not in free.split() and saved[name] != value
     ]
     if differences:
         raise Refused(f"{args.run_dir} holds a run with {', '.join(differences)}. Match it, or use another --run-dir.")

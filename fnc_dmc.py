@@ -1163,10 +1163,11 @@ def suggest(env_id: str, names: dict[str, str]) -> str:
 
 
 def refuse_differences(saved: dict[str, Any], args: Args, free: str) -> None:
+    saved = settings(Args()) | saved  # a setting that is newer than the file had its default
     differences = [
         f"{flag(name)} {saved[name]} (now {value})"
         for name, value in settings(args).items()
-        if name not in free.split() and saved.get(name, value) != value
+        if name not in free.split() and saved[name] != value
     ]
     if differences:
         raise Refused(f"{args.run_dir} holds a run with {', '.join(differences)}. Match it, or use another --run-dir.")

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,10 @@ import fnc_dmc
 from benchmark.report.runs import read_result
 from helpers import flatten, run_main
 
-pytestmark = pytest.mark.parametrize("script", [fnc_atari, fnc_dmc])
+
+@pytest.fixture(params=[fnc_atari, fnc_dmc])
+def script(request):
+    return request.param
 
 
 @pytest.fixture(params=range(1, fnc_atari.FORMAT + 1))
@@ -41,4 +45,14 @@ def test_a_stored_model_plays_and_a_stored_result_is_read(script, stored):
     assert run_main(script, "--eval-only", "--run-dir", stored / "finished", "--device", "cpu", "--no-compile") == 0
     result = json.loads((stored / "finished/result.json").read_text())
     assert script.train(script.Args(**result["args"] | {"run_dir": str(stored / "finished")})) == result
-    assert read_result(stored / "finished/result.json").score == result["score"]
+    run = read_result(stored / "finished/result.json")
+    assert run.score == result["score"]
+    assert run.args == script.settings(script.Args(**result["args"]))  # so it pools with today's runs
+
+
+def test_a_der_run_that_predates_random_start_needs_that_flag():
+    saved = fnc_atari.settings(fnc_atari.DER)
+    del saved["random_start"]
+    with pytest.raises(fnc_atari.Refused, match=r"--random-start True \(now False\)"):
+        fnc_atari.refuse_differences(saved, fnc_atari.DER, fnc_atari.RUNTIME)
+    fnc_atari.refuse_differences(saved, replace(fnc_atari.DER, random_start=True), fnc_atari.RUNTIME)

@@ -30,6 +30,7 @@ anneal_updates            0         0      0       0      0      10000  5000   5
 tau                       1         1      1       1      0.005  0.005  0.005  0.005
 target_network_frequency  2000      2000   1       1      1      1      1      1
 priority_exponent         0.5       0.5    0       0.5    0.5    0.5    0.5    0.5
+random_start              0         0      1       1      1      1      1      1
 end_e                     0         0      0.01    0      0      0      0      0
 exploration_steps         0         0      5000    2001   2001   2001   2001   2001
 max_shift                 0         0      4       4      4      4      4      4
@@ -55,6 +56,14 @@ def test_atari_presets():
         expected = ATARI_COMMON | {row[0]: row[column] if row[0] == "encoder" else float(row[column]) for row in rows}
         assert {key: getattr(fnc_atari.PRESETS[name], key) for key in expected} == expected, name
     assert fnc_atari.PRESETS["fnc"] == fnc_atari.Args()
+
+
+@pytest.mark.parametrize("preset", fnc_atari.PRESETS)
+def test_only_rainbow_and_der_never_act_at_random(preset):
+    args = fnc_atari.PRESETS[preset]
+    until_learning = {fnc_atari.epsilon(step, args) for step in range(args.learning_starts + 1)}
+    assert until_learning == {0 if preset in ("rainbow", "der") else 1}
+    assert fnc_atari.epsilon(args.learning_starts + args.exploration_steps + 1, args) == pytest.approx(args.end_e)
 
 
 def test_dmc_presets():

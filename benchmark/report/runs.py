@@ -15,6 +15,7 @@ from benchmark.published import ATARI_GAMES, DMC_TASKS
 
 BENCHMARKS = {"atari": ATARI_GAMES, "dmc": DMC_TASKS}
 EVALUATION = "eval/episodic_return"
+UNRECORDED = {"atari": {"random_start": True}}  # what held in results that are older than a setting
 
 
 class InputError(Exception):
@@ -95,7 +96,7 @@ def read_result(path: Path) -> Run:
         agent_steps=int(_number(result["agent_steps"])),
         frames=int(_number(result["frames"])),
         wall_seconds=_number(result["wall_seconds"]),
-        args=dict(result["args"]),
+        args=UNRECORDED.get(result["suite"], {}) | dict(result["args"]),
         score_at_frames={point["frames"]: _number(point["score"]) for point in evaluations},
         curves={tag: curve for tag, points in series.items() if len(curve := _curve(points))},
     )
