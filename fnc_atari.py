@@ -752,7 +752,7 @@ def anneal(updates_since_reset: int, args: Args) -> tuple[int, float]:
 
 
 def epsilon(step: int, args: Args) -> float:
-    """The probability of a random action: 1 until learning starts, then a straight line down to `end_e`."""
+    """The probability of a random action: 1 during a random start, then a straight line down to `end_e`."""
     if step <= args.learning_starts and not args.random_start:
         return args.end_e
     done = (step - args.learning_starts) / max(args.exploration_steps, 1)
