@@ -168,7 +168,7 @@ class Args:
     priority_correction: float = 0.4
     """exponent of the importance weights at the start; it reaches 1 at the end of training"""
     random_start: bool = True
-    """act at random until learning starts; Rainbow and DER explore with their noisy layers instead"""
+    """act at random until learning starts; in Rainbow and DER, the noisy network acts instead"""
     end_e: float = 0.0
     """final probability of a random action in training"""
     exploration_steps: int = 2_001
@@ -215,8 +215,9 @@ class Args:
 # fmt: off
 RAINBOW = replace(  # Hessel et al., 2018
     Args(), preset="rainbow", total_timesteps=50_000_000, learning_starts=20_000, updates_per_step=0.25,
-    encoder="nature", hidden_size=512, noisy_std=0.1, random_start=False, exploration_steps=0, learning_rate=6.25e-5,
-    weight_decay=0.0, n_step=3, gamma=0.99, anneal_updates=0, tau=1.0, target_network_frequency=2_000,
+    encoder="nature", hidden_size=512, learning_rate=6.25e-5, weight_decay=0.0, n_step=3, gamma=0.99,
+    noisy_std=0.1, random_start=False, exploration_steps=0, end_e=0.01,  # noise alone can hold one action for ever
+    anneal_updates=0, tau=1.0, target_network_frequency=2_000,
     max_shift=0, intensity_noise=0.0, spr_weight=0.0, reset_interval=0, spu=False, dnr=False,
     checkpoint_interval=1_000_000, log_interval=25_000,
 )
@@ -226,13 +227,13 @@ DER = replace(  # van Hasselt et al., 2019: update more often, look further ahea
 )
 DRQ_EPS = replace(  # Yarats et al., 2021; Agarwal et al., 2021: augment the images, and simplify the rest
     DER, preset="drq-eps", max_shift=4, intensity_noise=0.05, encoder="nature", hidden_size=512, n_step=10,
-    target_network_frequency=1, n_atoms=1, priority_exponent=0.0, noisy_std=0.0, end_e=0.01, exploration_steps=5_000,
+    target_network_frequency=1, n_atoms=1, priority_exponent=0.0, noisy_std=0.0, exploration_steps=5_000,
     random_start=True,
 )
 SPR = replace(  # Schwarzer et al., 2021: augment, and predict future latents
     DER, preset="spr", spr_weight=5.0, max_shift=4, intensity_noise=0.05, encoder="nature", hidden_size=512, n_step=10,
     target_network_frequency=1, updates_per_step=2.0, noisy_std=0.5, learning_starts=2_000, exploration_steps=2_001,
-    random_start=True,
+    random_start=True, end_e=0.0,
 )
 SR_SPR = replace(  # D'Oro et al., 2023: reset, which makes many more updates pay
     SPR, preset="sr-spr", reset_interval=5_000, reset_keep=0.8, updates_per_step=8.0, tau=0.005, spu=True,

@@ -50,9 +50,9 @@ def test_a_stored_model_plays_and_a_stored_result_is_read(script, stored):
     assert run.args == script.settings(script.Args(**result["args"]))  # so it pools with today's runs
 
 
-def test_a_der_run_that_predates_random_start_needs_that_flag():
-    saved = fnc_atari.settings(fnc_atari.DER)
+def test_a_der_run_that_predates_random_start_resumes_with_the_changelog_s_flags():
+    saved = fnc_atari.settings(replace(fnc_atari.DER, end_e=0.0))
     del saved["random_start"]
-    with pytest.raises(fnc_atari.Refused, match=r"--random-start True \(now False\)"):
+    with pytest.raises(fnc_atari.Refused, match=r"--random-start True \(now False\), --end-e 0.0 "):
         fnc_atari.refuse_differences(saved, fnc_atari.DER, fnc_atari.RUNTIME)
-    fnc_atari.refuse_differences(saved, replace(fnc_atari.DER, random_start=True), fnc_atari.RUNTIME)
+    fnc_atari.refuse_differences(saved, replace(fnc_atari.DER, random_start=True, end_e=0.0), fnc_atari.RUNTIME)

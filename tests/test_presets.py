@@ -9,10 +9,10 @@ import torch
 
 import fnc_atari
 import fnc_dmc
-from helpers import logged, run_main
+from helpers import logged, run_main, small_args
 
 # FNC is Table 5 of Yang et al.; Rainbow and DER are Table 2 of van Hasselt et al.; the rest are the configurations
-# released with those methods.
+# released with those methods. Rainbow's and DER's end_e is that of Dopamine's DER configuration.
 ATARI = """
 setting                   rainbow   der    drq-eps spr    sr-spr bbf    fnc    fnc-small
 total_timesteps           50000000  100000 100000  100000 100000 100000 100000 100000
@@ -31,7 +31,7 @@ tau                       1         1      1       1      0.005  0.005  0.005  0
 target_network_frequency  2000      2000   1       1      1      1      1      1
 priority_exponent         0.5       0.5    0       0.5    0.5    0.5    0.5    0.5
 random_start              0         0      1       1      1      1      1      1
-end_e                     0         0      0.01    0      0      0      0      0
+end_e                     0.01      0.01   0.01    0      0      0      0      0
 exploration_steps         0         0      5000    2001   2001   2001   2001   2001
 max_shift                 0         0      4       4      4      4      4      4
 intensity_noise           0         0      0.05    0.05   0.05   0.05   0.05   0.05
@@ -59,11 +59,25 @@ def test_atari_presets():
 
 
 @pytest.mark.parametrize("preset", fnc_atari.PRESETS)
-def test_only_rainbow_and_der_never_act_at_random(preset):
+def test_only_rainbow_and_der_do_not_start_at_random(preset):
     args = fnc_atari.PRESETS[preset]
     until_learning = {fnc_atari.epsilon(step, args) for step in range(args.learning_starts + 1)}
-    assert until_learning == {0 if preset in ("rainbow", "der") else 1}
+    assert until_learning == {0.01 if preset in ("rainbow", "der") else 1}
     assert fnc_atari.epsilon(args.learning_starts + args.exploration_steps + 1, args) == pytest.approx(args.end_e)
+
+
+@pytest.mark.parametrize("preset", ["rainbow", "der"])
+def test_a_network_that_only_ever_fires_still_finds_a_reward_in_breakout(preset):
+    args = small_args(fnc_atari, preset, env_id="breakout")
+    agent, player = fnc_atari.Agent(args, 4), fnc_atari.Player(fnc_atari.Atari(args), seed=(1, 0))
+    agent.fast_greedy = lambda states: torch.tensor([1])  # the ball then misses the paddle in every game
+    for step in range(20_000):
+        player.step(*agent.act(player.state[None], fnc_atari.epsilon(step, args)))
+        if player.score:
+            break
+        if player.over:
+            player.start(player.episode + 1)
+    assert player.score
 
 
 def test_dmc_presets():
