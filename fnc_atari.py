@@ -216,8 +216,8 @@ class Args:
 RAINBOW = replace(  # Hessel et al., 2018
     Args(), preset="rainbow", total_timesteps=50_000_000, learning_starts=20_000, updates_per_step=0.25,
     encoder="nature", hidden_size=512, learning_rate=6.25e-5, weight_decay=0.0, n_step=3, gamma=0.99,
-    noisy_std=0.1, random_start=False, exploration_steps=0, end_e=0.01,  # noise alone can hold one action for ever
-    anneal_updates=0, tau=1.0, target_network_frequency=2_000,
+    anneal_updates=0, tau=1.0, target_network_frequency=2_000, noisy_std=0.1, random_start=False, exploration_steps=0,
+    end_e=0.01,  # the paper has 0, but noise alone can hold one action for a whole run
     max_shift=0, intensity_noise=0.0, spr_weight=0.0, reset_interval=0, spu=False, dnr=False,
     checkpoint_interval=1_000_000, log_interval=25_000,
 )
