@@ -172,7 +172,7 @@ class Args:
     end_e: float = 0.0
     """final probability of a random action in training"""
     exploration_steps: int = 2_001
-    """agent steps, once learning starts, in which that probability falls from 1"""
+    """agent steps, after any random start, in which that probability falls from 1"""
 
     # Evaluation
     eval_episodes: int = 100
@@ -754,10 +754,9 @@ def anneal(updates_since_reset: int, args: Args) -> tuple[int, float]:
 
 def epsilon(step: int, args: Args) -> float:
     """The probability of a random action: 1 during a random start, then a straight line down to `end_e`."""
-    if step <= args.learning_starts and not args.random_start:
-        return args.end_e
-    done = (step - args.learning_starts) / max(args.exploration_steps, 1)
-    return 1 + min(max(done, 0.0), 1.0) * (args.end_e - 1)
+    last_random_step = args.learning_starts if args.random_start else -1
+    left = 1 - (step - last_random_step) / max(args.exploration_steps, 1)
+    return args.end_e + (1 - args.end_e) * min(max(left, 0.0), 1.0)
 
 
 def updates_due(step: int, args: Args) -> int:

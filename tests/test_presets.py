@@ -66,6 +66,11 @@ def test_only_rainbow_and_der_do_not_start_at_random(preset):
     assert fnc_atari.epsilon(args.learning_starts + args.exploration_steps + 1, args) == pytest.approx(args.end_e)
 
 
+def test_with_no_random_start_epsilon_falls_from_the_first_step():
+    args = fnc_atari.Args(random_start=False, learning_starts=2, exploration_steps=4, end_e=0.2)
+    assert [fnc_atari.epsilon(step, args) for step in range(6)] == pytest.approx([0.8, 0.6, 0.4, 0.2, 0.2, 0.2])
+
+
 @pytest.mark.parametrize("preset", ["rainbow", "der"])
 def test_a_network_that_only_ever_fires_still_finds_a_reward_in_breakout(preset):
     args = small_args(fnc_atari, preset, env_id="breakout")
