@@ -207,8 +207,8 @@ class Args:
     """of the convolutions and the large matrix products; auto takes bf16 if the hardware has it"""
     compile: bool = True
     """use torch.compile: slower to start, faster to train"""
-    cuda_graphs: bool = False
-    """replay updating and acting as CUDA graphs (not yet tried on a GPU)"""
+    cuda_graphs: bool = True
+    """on a GPU, record updating and acting once, and replay them without running their Python again"""
 
 
 # Each agent is its parent plus what its paper changed. Rainbow, the root, is FNC with all of that undone.
@@ -795,7 +795,8 @@ class Agent:
         self.parameters: list[Tensor] = list(self.online.parameters())
         weights = {"params": [p for p in self.parameters if p.dim() > 1], "weight_decay": args.weight_decay}
         biases = {"params": [p for p in self.parameters if p.dim() == 1]}
-        self.optimizer = make_optimizer([weights, biases], args.learning_rate, args.adam_eps, args.cuda_graphs)
+        graphs = args.cuda_graphs and args.device == "cuda"
+        self.optimizer = make_optimizer([weights, biases], args.learning_rate, args.adam_eps, graphs)
         self.updates, self.updates_since_reset = 0, 0
         self.losses: dict[str, Tensor] = {}  # of the latest update
 
@@ -803,8 +804,8 @@ class Agent:
         self.fast_sample = compiled(ReplayBuffer.sample, args.compile)
         self.fast_dormant = compiled(self.dormant, args.compile)
         self.fast_losses = compiled(compute_losses, args.compile)
-        self.fast_greedy = captured(compiled(self.greedy, args.compile), args.cuda_graphs)
-        self.fast_learn = captured(self.learn, args.cuda_graphs)
+        self.fast_greedy = captured(compiled(self.greedy, args.compile), graphs)
+        self.fast_learn = captured(self.learn, graphs)
 
     def greedy(self, states: Tensor) -> Tensor:
         return self.policy(as_input(states, self.args.precision)).argmax(1)
@@ -1365,8 +1366,6 @@ def fill_in(args: Args) -> Args:
         args.device = "cuda" if torch.cuda.is_available() else "cpu"
     if args.device == "cuda" and not torch.cuda.is_available():
         raise Refused("--device cuda, but PyTorch finds no GPU. Use --device cpu, or install a CUDA build of torch.")
-    if args.cuda_graphs and args.device != "cuda":
-        raise Refused("--cuda-graphs needs a GPU")
     if args.precision == "auto" and args.device == "cuda":
         args.precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
     elif args.precision == "auto":

@@ -170,8 +170,8 @@ class Args:
     """of the convolutions and the large matrix products; auto takes bf16 if the hardware has it"""
     compile: bool = True
     """use torch.compile: slower to start, faster to train"""
-    cuda_graphs: bool = False
-    """replay updating and acting as CUDA graphs (not yet tried on a GPU)"""
+    cuda_graphs: bool = True
+    """on a GPU, record updating and acting once, and replay them without running their Python again"""
 
 
 # Each agent is its parent plus what its paper changed. DrQ, the root, is FNC with all of that undone.
@@ -623,7 +623,8 @@ class Agent:
         self.readers = self.critic.readers()
         self.trained = nn.ModuleDict({"actor": self.actor, "critic": self.critic})
         parameters = {"params": self.trained.parameters()}
-        self.optimizer = make_optimizer([parameters], args.learning_rate, args.adam_eps, args.cuda_graphs)
+        graphs = args.cuda_graphs and args.device == "cuda"
+        self.optimizer = make_optimizer([parameters], args.learning_rate, args.adam_eps, graphs)
         self.losses: dict[str, Tensor] = {}  # of the latest update
 
         # Each fast_ function computes the same as the one that it wraps. See "Speed", below the training loop.
@@ -632,8 +633,8 @@ class Agent:
         self.fast_augmented = compiled(self.augmented, args.compile)
         self.fast_critic_losses = compiled(critic_losses, args.compile)
         self.fast_actor_losses = compiled(actor_losses, args.compile)
-        self.fast_policy = captured(self.policy, args.cuda_graphs)
-        self.fast_learn = captured(self.learn, args.cuda_graphs)
+        self.fast_policy = captured(self.policy, graphs)
+        self.fast_learn = captured(self.learn, graphs)
 
     def policy(self, states: Tensor, explore: bool) -> Tensor:
         return self.actor(self.critic.encoder(as_input(states, self.args.precision), {}), explore)[0]
@@ -1205,8 +1206,6 @@ def fill_in(args: Args) -> Args:
         args.device = "cuda" if torch.cuda.is_available() else "cpu"
     if args.device == "cuda" and not torch.cuda.is_available():
         raise Refused("--device cuda, but PyTorch finds no GPU. Use --device cpu, or install a CUDA build of torch.")
-    if args.cuda_graphs and args.device != "cuda":
-        raise Refused("--cuda-graphs needs a GPU")
     if args.precision == "auto" and args.device == "cuda":
         args.precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
     elif args.precision == "auto":

@@ -102,7 +102,7 @@ def build(script: Any, args: Any, size: int) -> tuple[Any, Any]:
 
 
 def flops_per_update(script: Any, args: Any, env: gym.Env) -> int:
-    agent, replay = build(script, replace(args, device="meta", compile=False, cuda_graphs=False), action_size(env))
+    agent, replay = build(script, replace(args, device="meta", compile=False), action_size(env))
     with FlopCounterMode(display=False) as counter:
         agent.optimizer.step = lambda: None  # no matrix products there
         agent.update(replay, *([0] if script.SUITE == "atari" else []))

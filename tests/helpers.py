@@ -10,7 +10,7 @@ import fnc_atari
 import fnc_dmc
 from benchmark.speed import build
 
-PLAIN = {"device": "cpu", "precision": "fp32", "compile": False}
+PLAIN = {"device": "cpu", "precision": "fp32", "compile": False, "cuda_graphs": False}
 SMALL = {
     fnc_atari: {"impala_channels": (4, 8, 8), "hidden_size": 32, "batch_size": 8, "spr_steps": 2},
     fnc_dmc: {"channels": (4, 8, 8, 8), "latent_size": 10, "hidden_size": 16, "batch_size": 8, "spr_steps": 2},

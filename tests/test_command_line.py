@@ -33,7 +33,6 @@ BAD_FOR_BOTH = {
     "--learning-starts 0": "--learning-starts must be at least",
     "--buffer-size 9000000000 --total-timesteps 9000000000": "Lower --buffer-size",
     "--device cuda": "no GPU",
-    "--cuda-graphs": "needs a GPU",
     "--capture-video --eval-episodes 0": "--eval-episodes",
     "--eval-only": "--run-dir",
     "--eval-only --run-dir nowhere": "there is no nowhere/model.pt",

@@ -39,7 +39,7 @@ def test_the_training_commands_parse():
     assert len(commands) >= 8
     for module, flags in commands:
         assert {word for word in shlex.split(flags) if word.startswith("--")} <= flags_of(module)
-        if not re.search("--help|--eval-only|--cuda-graphs", flags):
+        if not re.search("--help|--eval-only", flags):
             importlib.import_module(module).parse(shlex.split(flags))
 
 

@@ -99,7 +99,7 @@ def parse_cell(
     """The command line and the settings of one variant on one task, but for the seed and the directory."""
     stand_ins = ["--run-dir", "."]
     if elsewhere:  # a login node has no GPU, so check the flags as if for a CPU
-        stand_ins += ["--device", "cpu", "--no-cuda-graphs"]
+        stand_ins += ["--device", "cpu"]
     with redirect_stdout(sys.stderr):  # the script's remarks must not end up among a dry run's commands
         args = script.parse(["--env-id", task, *flags, *stand_ins])[0]
     if frames:
