@@ -801,7 +801,7 @@ FRACTIONS = "dnr_beta gamma tau"
 def load_dm_control() -> tuple[Any, Any]:
     """Import dm_control's suite, and shimmy. Importing fixes the renderer, so each is first tried in a subprocess."""
     if not all(map(importlib.util.find_spec, ("dm_control", "shimmy"))):
-        raise Refused("DMControl needs Python 3.11 or 3.12, and: pip install dm-control shimmy imageio")
+        raise Refused("DMControl needs: pip install -r requirements.txt && pip install --no-deps dm-control")
     trial = "from dm_control import suite; suite.load('pendulum', 'swingup').physics.render(8, 8)"
     chosen = os.environ.get("MUJOCO_GL")
     for renderer in [chosen] if chosen else ["egl", "osmesa", "glfw"]:

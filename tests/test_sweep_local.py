@@ -49,6 +49,12 @@ def wait_for_training(folder):
     wait_until(lambda: events.exists() and events.stat().st_size)
 
 
+def training_process(sweep):
+    """On Python 3.14 the sweep has a second child, which tracks the lock of its progress bar."""
+    [child] = [child for child in psutil.Process(sweep.pid).children() if "--run-dir" in child.cmdline()]
+    return child
+
+
 def test_from_launch_to_report_through_ctrl_c_and_a_failed_run(tmp_path, capsys):
     out = tmp_path / "it's 100% $HOME"
     good, bad = out / "pong__der__1", out / "pong__unstable__1"
@@ -58,12 +64,12 @@ def test_from_launch_to_report_through_ctrl_c_and_a_failed_run(tmp_path, capsys)
 
     sweep = launch(*argv, *variants, *flags)
     wait_for_training(good)
-    children = psutil.Process(sweep.pid).children(recursive=True)
+    child = training_process(sweep)
     os.killpg(sweep.pid, signal.SIGINT)
     output = sweep.communicate()[0]
     assert sweep.returncode == 130
     assert "0 finished, 0 failed, 2 left" in output and "Traceback" not in output
-    assert children and not any(child.is_running() for child in children)
+    assert not child.is_running()
     assert not bad.exists()
     step = torch.load(good / "checkpoint.pt")["step"]
     assert 0 < step < 300
@@ -89,7 +95,7 @@ def test_from_launch_to_report_through_ctrl_c_and_a_failed_run(tmp_path, capsys)
 def test_sigterm_to_the_sweep_alone_saves_and_stops_its_runs(tmp_path):
     sweep = launch("--tasks", "pong", "--seeds", "1", "--out", tmp_path, "--", *TINY, "--total-timesteps", "2000")
     wait_for_training(tmp_path / "pong__der__1")
-    [child] = psutil.Process(sweep.pid).children()
+    child = training_process(sweep)
     sweep.terminate()
     sweep.communicate()
     assert sweep.returncode == 143

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, NoReturn, TypeVar
+from typing import NamedTuple, NoReturn
 
 import tyro
 
@@ -54,10 +54,7 @@ class StudyArgs:
                     refuse(f"{flag} must be {rule.description}, not {value}")
 
 
-Args = TypeVar("Args", bound=StudyArgs)
-
-
-def parse(args_class: type[Args], argv: list[str] | None) -> Args:
+def parse[Args: StudyArgs](args_class: type[Args], argv: list[str] | None) -> Args:
     """Read and check the command line, then make sure that the results can be written."""
     args = tyro.cli(args_class, args=argv)
     args.check()

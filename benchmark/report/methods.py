@@ -4,7 +4,6 @@ import json
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 from benchmark.report.runs import BENCHMARKS, Run
 
@@ -15,9 +14,6 @@ NOT_HYPERPARAMETERS = {
     *("checkpoint_interval", "log_interval", "eval_interval", "eval_only"),
 }
 LONGEST_LABEL = 60
-
-Item = TypeVar("Item")
-Key = TypeVar("Key")
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +50,7 @@ def pool(runs: Sequence[Run]) -> tuple[list[Method], list[str]]:
     return methods, notes
 
 
-def group_by(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+def group_by[Item, Key](items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
     groups = defaultdict(list)
     for item in items:
         groups[key(item)].append(item)
