@@ -146,5 +146,5 @@ def test_without_dm_control_or_any_renderer_the_script_says_what_it_needs(monkey
     with pytest.raises(fnc_dmc.Refused, match=r"no renderer.*libosmesa6"):
         fnc_dmc.load_dm_control.__wrapped__()
     monkeypatch.setitem(sys.modules, "dm_control", None)
-    with pytest.raises(fnc_dmc.Refused, match=r"Python 3\.11 or 3\.12"):
+    with pytest.raises(fnc_dmc.Refused, match="pip install --no-deps dm-control"):
         fnc_dmc.load_dm_control.__wrapped__()

@@ -27,7 +27,7 @@ def flags_of(module):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_flags_and_links_are_real(page):
-    text, real = page.read_text(), set().union({"--logdir"}, *map(flags_of, COMMANDS.split()))
+    text, real = page.read_text(), set().union({"--logdir", "--no-deps"}, *map(flags_of, COMMANDS.split()))
     assert set(re.findall(r"(?<![\w-])--[a-z][a-z-]*", text)) <= real
     for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", text):
         assert (page.parent / target).exists(), target

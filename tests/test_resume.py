@@ -87,17 +87,21 @@ def script(request):
     return request.param
 
 
-def test_a_compiled_run_that_is_stopped_again_and_again_ends_bit_identical(script, tmp_path):
-    assert sabotaged(script, "script.train 0 NONE", "--run-dir", tmp_path / "unbroken")[0] == 0
-    assert json.loads((tmp_path / "unbroken/result.json").read_text())["args"]["compile"]
+@pytest.mark.parametrize(
+    ("script", "mode"),
+    [(fnc_atari, "--compile"), (fnc_dmc, "--no-compile"), pytest.param(fnc_dmc, "--compile", marks=pytest.mark.slow)],
+)
+def test_a_run_that_is_stopped_again_and_again_ends_bit_identical(script, mode, tmp_path):
+    assert sabotaged(script, "script.train 0 NONE", mode, "--run-dir", tmp_path / "unbroken")[0] == 0
+    assert json.loads((tmp_path / "unbroken/result.json").read_text())["args"]["compile"] == (mode == "--compile")
 
-    code, output = sabotaged(script, "script.Player.step 26 SIGTERM", cwd=tmp_path)  # mid-episode
+    code, output = sabotaged(script, "script.Player.step 26 SIGTERM", mode, cwd=tmp_path)  # mid-episode
     [folder] = (tmp_path / "runs").iterdir()
     assert (code, saved_step(folder)) == (143, 26)
     resume = shlex.split(output.splitlines()[-1])
 
     def killed(sabotage):
-        return sabotaged(script, sabotage, "--run-dir", folder)[0] == -signal.SIGKILL
+        return sabotaged(script, sabotage, mode, "--run-dir", folder)[0] == -signal.SIGKILL
 
     assert killed("os.fsync 2 SIGKILL")  # in the save at step 75, after two resets and an evaluation
     assert saved_step(folder) == 50
