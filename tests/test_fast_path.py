@@ -34,6 +34,8 @@ def real_replay(script, args):
 @pytest.mark.parametrize(("script", "steps"), [(fnc_atari, 120), (fnc_dmc, 60)])
 def test_the_bf16_gradient_agrees_with_fp32_at_full_size_on_real_frames(script, steps, device):
     args = script.resolve(script.Args(total_timesteps=steps, batch_size=8, dnr=False, compile=False, device=device))
+    if device == "cuda":  # torch 2.11 may compile the draws of shift and brightness in either order, so keep one
+        args.intensity_noise = 0.0
     replay, size = real_replay(script, args)
     gradients = []
     for precision in ("fp32", "bf16"):
@@ -88,6 +90,19 @@ def test_compiled_and_captured_agree_with_eager_and_never_recompile(script, chan
         torch.compiler.reset()
         fast = across_a_reset_and_a_resume(script, replace(args, compile=True, cuda_graphs=cuda_graphs))
         torch.testing.assert_close(fast, eager, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("script", "preset"), [(s, name) for s in SCRIPTS for name in s.PRESETS])
+def test_every_preset_is_captured_by_default_and_agrees_with_eager_without_a_compiler(script, preset, monkeypatch):
+    torch.backends.cudnn.allow_tf32 = False
+    args = small_args(script, preset, device="cuda")
+    eager = across_a_reset_and_a_resume(script, args)
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    fast = across_a_reset_and_a_resume(script, replace(args, cuda_graphs=script.PRESETS[preset].cuda_graphs))
+    assert len(replays) == 2 * (18 - 3)  # acting and updating, from the fourth call on
+    torch.testing.assert_close(fast, eager, rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.parametrize(("script", "preset", "distinct"), [(fnc_atari, "der", 3), (fnc_dmc, "fnc", 40)])
