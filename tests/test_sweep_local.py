@@ -64,12 +64,13 @@ def test_from_launch_to_report_through_ctrl_c_and_a_failed_run(tmp_path, capsys)
 
     sweep = launch(*argv, *variants, *flags)
     wait_for_training(good)
-    child = training_process(sweep)
+    child, descendants = training_process(sweep), psutil.Process(sweep.pid).children(recursive=True)
     os.killpg(sweep.pid, signal.SIGINT)
     output = sweep.communicate()[0]
     assert sweep.returncode == 130
     assert "0 finished, 0 failed, 2 left" in output and "Traceback" not in output
     assert not child.is_running()
+    assert not psutil.wait_procs(descendants, timeout=60)[1]  # the lock's tracker ends just after the sweep
     assert not bad.exists()
     step = torch.load(good / "checkpoint.pt")["step"]
     assert 0 < step < 300
