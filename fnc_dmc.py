@@ -50,7 +50,7 @@ import warnings
 import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, redirect_stdout
 from dataclasses import asdict, dataclass, replace
 from datetime import datetime
 from functools import cache, partial, reduce
@@ -801,7 +801,7 @@ FRACTIONS = "dnr_beta gamma tau"
 def load_dm_control() -> tuple[Any, Any]:
     """Import dm_control's suite, and shimmy. Importing fixes the renderer, so each is first tried in a subprocess."""
     if not all(map(importlib.util.find_spec, ("dm_control", "shimmy"))):
-        raise Refused("DMControl needs: pip install -r requirements.txt && pip install --no-deps dm-control")
+        raise Refused("DMControl needs: pip install -r requirements.txt && pip install --no-deps dm-control==1.0.54")
     trial = "from dm_control import suite; suite.load('pendulum', 'swingup').physics.render(8, 8)"
     chosen = os.environ.get("MUJOCO_GL")
     for renderer in [chosen] if chosen else ["egl", "osmesa", "glfw"]:
@@ -810,7 +810,8 @@ def load_dm_control() -> tuple[Any, Any]:
             os.environ["MUJOCO_GL"] = renderer
             logging.getLogger("absl").addFilter(lambda log: "settotalmass" not in log.getMessage())  # cheetah's own XML
             importlib.import_module("torch._dynamo")  # loads triton, which crashes if it is loaded after Mesa
-            with warnings.catch_warnings():  # undoes dm_control's wish to repeat every deprecation warning forever
+            # dm_control would repeat every deprecation warning forever, and shimmy warns of tasks that we do not use.
+            with warnings.catch_warnings(), redirect_stdout(None):
                 return importlib.import_module("dm_control.suite"), importlib.import_module("shimmy")
     problem = f"MUJOCO_GL={chosen} cannot render here. Unset it, or install" if chosen else "no renderer works. Install"
     raise Refused(f"{problem} one: on Debian or Ubuntu, apt-get install libosmesa6")

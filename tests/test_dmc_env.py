@@ -130,6 +130,7 @@ def test_a_headless_machine_needs_no_settings_and_exits_cleanly(tmp_path):
     assert "rendered by osmesa" in done.stdout or sys.platform != "linux"
     assert "Traceback" not in done.stderr
     assert "DeprecationWarning" not in done.stderr
+    assert "locomotion" not in done.stdout
 
 
 def test_a_renderer_that_does_not_work_is_refused_with_the_package_to_install(tmp_path):
