@@ -96,6 +96,8 @@ def test_compiled_and_captured_agree_with_eager_and_never_recompile(script, chan
 @pytest.mark.parametrize(("script", "preset"), [(s, name) for s in SCRIPTS for name in s.PRESETS])
 def test_every_preset_is_captured_by_default_and_agrees_with_eager_without_a_compiler(script, preset, monkeypatch):
     torch.backends.cudnn.allow_tf32 = False
+    # cuDNN may add up a gradient in any order, and 18 updates can grow that rounding past the tolerance.
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
     args = small_args(script, preset, device="cuda")
     eager = across_a_reset_and_a_resume(script, args)
     replays, replay = [], torch.cuda.CUDAGraph.replay
