@@ -82,6 +82,15 @@ def across_a_reset_and_a_resume(script, args):
 ATARI = {"encoder": "small", "anneal_updates": 5, "dnr_layers": "all", "target_network_frequency": 2}
 
 
+@pytest.fixture
+def deterministic():
+    """A GPU may add up a gradient in any order, and after 18 updates even two eager runs can differ widely."""
+    torch.use_deterministic_algorithms(torch.cuda.is_available())
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.usefixtures("deterministic")
 @pytest.mark.parametrize(("script", "changes"), [(fnc_atari, ATARI), (fnc_dmc, {})], ids=["atari", "dmc"])
 def test_compiled_and_captured_agree_with_eager_and_never_recompile(script, changes, device):
     args = small_args(script, device=device, **changes)
@@ -93,18 +102,16 @@ def test_compiled_and_captured_agree_with_eager_and_never_recompile(script, chan
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("deterministic")
 @pytest.mark.parametrize(("script", "preset"), [(s, name) for s in SCRIPTS for name in s.PRESETS])
 def test_every_preset_is_captured_by_default_and_agrees_with_eager_without_a_compiler(script, preset, monkeypatch):
-    torch.backends.cudnn.allow_tf32 = False
-    # cuDNN may add up a gradient in any order, and 18 updates can grow that rounding past the tolerance.
-    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
     args = small_args(script, preset, device="cuda")
     eager = across_a_reset_and_a_resume(script, args)
     replays, replay = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
     fast = across_a_reset_and_a_resume(script, replace(args, cuda_graphs=script.PRESETS[preset].cuda_graphs))
     assert len(replays) == 2 * (18 - 3)  # acting and updating, from the fourth call on
-    torch.testing.assert_close(fast, eager, rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(fast, eager, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(("script", "preset", "distinct"), [(fnc_atari, "der", 3), (fnc_dmc, "fnc", 40)])

@@ -76,6 +76,8 @@ def check_dnr(monkeypatch, script, vectors, prefix, agent, network, batch):
     agent.fast_sample = lambda *_: batch
     with pytest.raises(Stop):
         update(agent, None)
+    if agent.args.device == "cuda":  # stopping skipped the update's own wait for its side stream
+        torch.cuda.synchronize()
 
     vectors.check_group(f"{prefix}/params_after", parameters, PARAMETERS)
     for kind, live in moments.items():
