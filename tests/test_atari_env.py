@@ -75,6 +75,17 @@ def test_a_game_opens_with_0_to_29_no_op_agent_steps():
     assert openings == set(range(0, 120, 4))
 
 
+@pytest.mark.parametrize(
+    ("game", "sticky", "varied"), [("breakout", False, False), ("breakout", True, True), ("pong", False, True)]
+)
+def test_the_no_ops_vary_pong_but_only_sticky_actions_vary_breakout(game, sticky, varied):
+    env, videos = Atari(Args(game, sticky_actions=sticky)), set()
+    for seed in range(8):
+        env.reset(seed=seed)
+        videos.add(b"".join(env.step(action)[0].tobytes() for action in np.random.default_rng(0).integers(4, size=50)))
+    assert (len(videos) > 1) == varied
+
+
 def test_a_lost_life_is_a_terminal_and_clears_the_stack_but_the_game_goes_on():
     player, lives = Player(Atari(Args("breakout")), seed=(1, 0)), []
     assert not player.state[:3].any()
