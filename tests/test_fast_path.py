@@ -31,7 +31,10 @@ def real_replay(script, args):
     return replay, size
 
 
-@pytest.mark.parametrize(("script", "steps"), [(fnc_atari, 120), (fnc_dmc, 60)])
+SLOW_IF_EMULATED = () if torch.cpu._is_avx512_bf16_supported() else pytest.mark.slow
+
+
+@pytest.mark.parametrize(("script", "steps"), [pytest.param(fnc_atari, 120, marks=SLOW_IF_EMULATED), (fnc_dmc, 60)])
 def test_the_bf16_gradient_agrees_with_fp32_at_full_size_on_real_frames(script, steps, device):
     args = script.resolve(script.Args(total_timesteps=steps, batch_size=8, dnr=False, compile=False, device=device))
     if device == "cuda":  # torch 2.11 may compile the draws of shift and brightness in either order, so keep one

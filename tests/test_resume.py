@@ -89,7 +89,7 @@ def script(request):
 
 @pytest.mark.parametrize(
     ("script", "mode"),
-    [(fnc_atari, "--compile"), (fnc_dmc, "--no-compile"), pytest.param(fnc_dmc, "--compile", marks=pytest.mark.slow)],
+    [(fnc_atari, "--no-compile"), *(pytest.param(script, "--compile", marks=pytest.mark.slow) for script in FLAGS)],
 )
 def test_a_run_that_is_stopped_again_and_again_ends_bit_identical(script, mode, tmp_path):
     assert sabotaged(script, "script.train 0 NONE", mode, "--run-dir", tmp_path / "unbroken")[0] == 0
