@@ -89,7 +89,12 @@ def script(request):
 
 @pytest.mark.parametrize(
     ("script", "mode"),
-    [(fnc_atari, "--no-compile"), *(pytest.param(script, "--compile", marks=pytest.mark.slow) for script in FLAGS)],
+    [
+        (fnc_atari, "--no-compile"),
+        pytest.param(fnc_atari, "--compile", marks=pytest.mark.slow),
+        pytest.param(fnc_dmc, "--no-compile", marks=pytest.mark.slow),
+        pytest.param(fnc_dmc, "--compile", marks=pytest.mark.slow),
+    ],
 )
 def test_a_run_that_is_stopped_again_and_again_ends_bit_identical(script, mode, tmp_path):
     assert sabotaged(script, "script.train 0 NONE", mode, "--run-dir", tmp_path / "unbroken")[0] == 0
